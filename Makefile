@@ -1,0 +1,35 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+# Written last, so that a failed or interrupted set-up is redone by the next call.
+READY := .venv/.ready
+NBVAL := --nbval-lax --nbval-current-env --nbval-cell-timeout 300
+
+.PHONY: setup lab lint test test-package test-notebooks test-browser test-gpu endurance bench notebooks exercises
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "labkit needs Python 3.11 or later: make PYTHON=python3.12")'
+	rm -f $(READY)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $(READY)
+
+lab: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m jupyterlab --ip 127.0.0.1 notebooks/00_tour.ipynb
+
+lint: setup
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m mypy
+
+test: test-package test-notebooks
+
+test-package: setup
+	$(BIN)/python -m pytest
+
+test-notebooks: setup
+	$(BIN)/python -m pytest $(NBVAL) notebooks
+
+notebooks: setup
+	$(BIN)/python tools/execute_notebooks.py notebooks/*.ipynb

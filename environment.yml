@@ -1,0 +1,24 @@
+# From the checkout's root:  conda env create -f environment.yml && conda activate labkit
+name: labkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - pytorch-cpu=2.13.0
+  - cloudpickle>=3.0
+  - gymnasium>=1.0
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.8
+  - numpy>=1.26
+  - pandas>=2.1
+  - psutil>=5.9
+  - scikit-learn>=1.4
+  - tqdm>=4.66
+  - hypothesis>=6.100
+  - nbval>=0.11
+  - pytest>=8
+  - pip
+  - pip:
+      - --editable .
