@@ -1,0 +1,116 @@
+"""Read a c10d operator's arguments: what is sent, and what the other ranks must agree with."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+GAPPED, MIXED = "gapped", "mixed"
+
+# operator: its name in torch.distributed, and the family of operators that gloo lets it pair with
+OPERATORS = {
+    "allreduce_": ("all_reduce", "all_reduce"),
+    "allreduce_coalesced_": ("all_reduce_coalesced", "all_reduce"),
+    "allgather_": ("all_gather", "all_gather"),
+    "_allgather_base_": ("all_gather_into_tensor", "all_gather"),
+    "allgather_coalesced_": ("all_gather_coalesced", "all_gather"),
+    "allgather_into_tensor_coalesced_": ("all_gather_coalesced", "all_gather"),
+    "reduce_scatter_": ("reduce_scatter", "reduce_scatter"),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", "reduce_scatter_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", "reduce_scatter_tensor"),
+    "alltoall_": ("all_to_all", "all_to_all"),
+    "alltoall_base_": ("all_to_all_single", "all_to_all"),
+    "broadcast_": ("broadcast", "broadcast"),
+    "reduce_": ("reduce", "reduce"),
+    "gather_": ("gather", "gather"),
+    "scatter_": ("scatter", "scatter"),
+    "barrier": ("barrier", "barrier"),
+    "monitored_barrier_": ("monitored_barrier", "monitored_barrier"),
+    "send": ("send", "message"),
+    "recv_": ("recv", "message"),
+    "recv_any_source_": ("recv", "message"),
+}
+FAMILY = dict(OPERATORS.values())
+_REDUCE_OPS = dict(enumerate(["SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"]))
+
+
+class Payload(NamedTuple):
+    op: str
+    dtype: str = ""
+    size: int = 0
+    nbytes: int = 0
+    reduce_op: str = ""
+    peer: int | None = None  # the root or the other end, as a rank of the group
+    tag: int = 0
+    layout: str = ""
+    agreed_size: Any = None  # what must be the same on every rank
+    splits: tuple[list[int], list[int]] | None = None  # all_to_all: elements for, and from, each rank
+    device: str = "cpu"
+
+
+def read_payload(operator: str, buffers: tuple, options: dict[str, Any], group_size: int) -> Payload:
+    """`buffers` are the arguments before the group: (tensors,) or (outputs, inputs)."""
+    op, family = OPERATORS[operator]
+    outputs, inputs = _flat(buffers[0]), _flat(buffers[-1])
+    own = outputs if op == "scatter" else inputs
+    if not own:
+        return Payload(op)
+    first = own[0]
+    if family.endswith("barrier"):
+        return Payload(op, device=first.device.type)
+
+    size = sum([tensor.numel() for tensor in own])
+    dtype = str(first.dtype).removeprefix("torch.")
+    agreed_size: Any = size
+    splits = None
+    if first.is_sparse:
+        dtype = f"sparse {dtype}"
+        nbytes = first._values().nbytes + first._indices().nbytes
+    else:
+        nbytes = size * first.element_size()
+    if op == "all_gather" and len({tensor.numel() for tensor in outputs}) > 1:  # NCCL takes uneven parts
+        agreed_size = tuple(tensor.numel() for tensor in outputs)
+    elif op == "all_to_all":
+        agreed_size, splits = None, ([part.numel() for part in inputs], [part.numel() for part in outputs])
+    elif op == "all_to_all_single":
+        sent = _split(first, options.get("input_split_sizes"), group_size)
+        agreed_size, splits = None, (sent, _split(outputs[0], options.get("output_split_sizes"), group_size))
+
+    reduce_op = _REDUCE_OPS.get(options["reduce_op"].op(), "?") if "reduce_op" in options else ""
+    peer = options.get("root_rank", options.get("dst", options.get("src")))
+    layout = _layout(op, outputs, inputs) if first.is_cpu and not first.is_sparse else ""
+    tag = options.get("tag", 0)
+    return Payload(op, dtype, size, nbytes, reduce_op, peer, tag, layout, agreed_size, splits, first.device.type)
+
+
+def _flat(buffer: Any) -> list[torch.Tensor]:
+    if not isinstance(buffer, list):
+        return [buffer]
+    return [tensor for part in buffer for tensor in part] if buffer and isinstance(buffer[0], list) else buffer
+
+
+def _split(tensor: torch.Tensor, rows: list[int] | None, group_size: int) -> list[int]:
+    if not rows:
+        return [tensor.numel() // group_size] * group_size
+    return [count * tensor.shape[1:].numel() for count in rows]
+
+
+def _layout(op: str, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> str:
+    """How the memory that gloo reads as one flat block is laid out. Other ops copy, or refuse, a strided tensor."""
+    if op in ("all_reduce", "broadcast", "reduce"):
+        return _order(inputs[0])
+    if op == "scatter":
+        orders = {_order(tensor) for tensor in outputs + inputs}
+    elif op == "reduce_scatter":  # the inputs are cloned, which closes their gaps
+        orders = {_order(outputs[0]), *(_order(tensor).replace(GAPPED, "") for tensor in inputs)}
+    elif op == "reduce_scatter_tensor":
+        orders = {_order(inputs[0]).replace(GAPPED, "")}
+    else:
+        return ""
+    return GAPPED if GAPPED in orders else orders.pop() if len(orders) == 1 else MIXED
+
+
+def _order(tensor: torch.Tensor) -> str:
+    if tensor.is_contiguous():
+        return ""
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return f"strides {tensor.stride()}" if tensor.permute(by_stride).is_contiguous() else GAPPED

@@ -1,0 +1,160 @@
+"""Decide from the ranks' statuses whether some of them will wait for ever.
+
+A rank is stuck when it waits for a call whose missing members will never make it, because they have finished or are
+stuck themselves. A rank may leave a gather or a broadcast before the others have come, so the stuck ranks must also
+have stood still, using no CPU, for a moment.
+"""
+
+from collections.abc import Collection
+
+from labkit.watch.calls import GROUP_MAKING, NOBODY, POINT_TO_POINT, Call
+from labkit.watch.findings import Finding, Site, counted, name_ranks, site_at
+from labkit.watch.status import Status
+
+STILL_SECONDS = 0.25
+_IDLE_SHARE = 0.1  # of one core; gloo's threads poll a little even when nothing happens
+
+Statuses = dict[int, Status]
+
+
+def missing(call: Call, statuses: Statuses) -> list[int]:
+    """The ranks that have yet to make their side of the call."""
+    group = call.note.group
+    if call.note.op == "recv" and call.peer == NOBODY:
+        channels = {rank: (group, rank, call.rank, call.tag) for rank in call.partners if rank in statuses}
+        received = statuses[call.rank].counts
+        sent = any(statuses[rank].counts.get(key, 0) > received.get(key, 0) for rank, key in channels.items())
+        return [] if sent else call.partners
+    if call.note.op == "send" and call.peer in statuses:
+        any_source = (group, NOBODY, call.peer, call.tag)
+        if any(other.channel == any_source for other in statuses[call.peer].open):
+            return []
+    return [
+        rank
+        for rank in call.partners
+        if (statuses[rank].counts.get(call.channel, 0) if rank in statuses else 0) < call.seq
+    ]
+
+
+def is_idle(samples: list[Status]) -> bool:
+    first, last = samples[0], samples[-1]
+    seconds = last.taken - first.taken
+    always_runnable = frozenset.intersection(*(sample.runnable for sample in samples))
+    return seconds >= STILL_SECONDS and last.cpu - first.cpu <= _IDLE_SHARE * seconds and not always_runnable
+
+
+def find_stuck(history: list[Statuses], finished: Collection[int]) -> dict[int, Call]:
+    """`history` holds rounds of statuses from all the ranks, oldest first."""
+    now = history[-1]
+    if len(history) < 3 or not all(status.all_paired for status in now.values()):
+        return {}
+    stuck, on_gpu = set(), {}
+    for rank in now.keys() - set(finished):
+        samples = [statuses[rank] for statuses in history]
+        if any(sample.events != now[rank].events for sample in samples):
+            continue
+        if all(sample.waits and sample.main_is_blocked for sample in samples) and is_idle(samples):
+            stuck.add(rank)
+        for call in now[rank].queued:  # a wait on a GPU is not seen, but this one can never end
+            if (absent := missing(call, now)) and all(other in finished for other in absent):
+                on_gpu[rank] = call
+
+    def will_never_call(rank: int) -> bool:
+        return rank not in now or rank in finished or (rank in stuck and not now[rank].has_free_thread)
+
+    def is_hopeless(call: Call) -> bool:
+        absent = missing(call, now)
+        return bool(absent) and all(map(will_never_call, absent))
+
+    while freed := {rank for rank in stuck if not all(is_hopeless(call) for wait in now[rank].waits for call in wait)}:
+        stuck -= freed
+    return on_gpu | {rank: now[rank].waits[0][0] for rank in sorted(stuck)}
+
+
+def unpaired(statuses: Statuses) -> dict[int, Call]:
+    """Calls left in flight by ranks that have all finished: they would pair with the next cell's."""
+    return {
+        rank: call
+        for rank, status in statuses.items()
+        for call in reversed(status.open + status.queued)
+        if missing(call, statuses)
+    }
+
+
+def counts_agree(counts: dict[int, dict[tuple, int]]) -> bool:
+    """Whether every call, even one that has since failed or been dropped, was made by all of its members."""
+    for own in counts.values():
+        for channel, count in own.items():
+            members = channel[0].members if len(channel) == 1 else channel[1:3] if len(channel) == 4 else ()
+            if any(counts.get(rank, {}).get(channel, 0) != count for rank in members):
+                return False
+    return True
+
+
+def deadlock_finding(stuck: dict[int, Call], statuses: Statuses, finished: dict[int, str]) -> Finding:
+    """`finished` says of each rank that is not running how it ended."""
+    awaited = {other for call in stuck.values() for other in missing(call, statuses)}
+    gone = sorted(awaited - stuck.keys())
+    first = min(stuck.values(), key=lambda call: (not set(missing(call, statuses)) & set(gone), call.start))
+    others = {rank: finished.get(rank, "was never started") for rank in gone}
+    if gone:
+        waiting = [rank for rank, call in stuck.items() if set(missing(call, statuses)) & set(gone)]
+        never = "will never come" if any(rank not in statuses for rank in gone) else "finished without making this call"
+        who = f"{name_ranks(waiting)} wait{'s' * (len(waiting) == 1)} for {name_ranks(gone)}, which {never}"
+    else:
+        who = f"{name_ranks(stuck)} wait for each other"
+    after = f" after {counted(first.seq - 1, 'matching call')}" if first.seq > 1 else ""
+    return Finding(
+        "deadlock",
+        f"Deadlock{after}: {who}.",
+        [call.site() for call in stuck.values()],
+        _hint(first, list(stuck.values()), gone, statuses),
+        _others=others,
+        _marked=frozenset((call.rank, call.index) for call in stuck.values()),
+    )
+
+
+def _hint(first: Call, calls: list[Call], gone: list[int], statuses: Statuses) -> str:
+    ops, origin = {call.note.op for call in calls}, first.note.origin
+    if any(rank not in statuses for rank in gone):
+        return f"Only {counted(len(statuses), 'rank')} started. Pass that number as world_size."
+    if "init_process_group" in ops:
+        return "Every rank must call init_process_group, with the same world_size and its own rank."
+    if ops & set(GROUP_MAKING):
+        return "Every rank must call new_group for every group, in the same order, even for groups that it is not in."
+    if origin == "DDP set-up":
+        return "DDP() is itself a collective: wrap the model on every rank, at the same point."
+    if origin == "DDP buffers":
+        return (
+            "A forward pass through the wrapper broadcasts the model's buffers, so every rank must make it. To "
+            "evaluate on one rank, call model.module. In training, give every rank the same number of batches, or "
+            "use model.join()."
+        )
+    if origin.startswith("DDP") and gone:
+        return (
+            f"{name_ranks(gone).capitalize()} ran fewer backward passes. Give every rank the same number of batches "
+            "and the same update schedule, or use model.join()."
+        )
+    if ops == {"send"} and not gone:
+        return "send blocks until the other side receives. Let one side receive first, or use isend and wait later."
+    if ops == {"recv"} and not gone:
+        return "Every rank receives before it sends. Let one side send first, or use irecv and wait later."
+    if first.note.op in POINT_TO_POINT:
+        return "Each send needs one recv on the other rank, with the same tag and group, before either waits elsewhere."
+    if gone:
+        return (
+            "Every member of the group must make every collective. Look for a branch, a loop count or an early return "
+            "that depends on the rank or its data, and move the call out of it."
+        )
+    return "The ranks reach their calls in different orders. Make calls that share ranks in one order everywhere."
+
+
+def whereabouts(statuses: Statuses, finished: Collection[int]) -> list[Site]:
+    """A site for each rank that is still running."""
+    sites = []
+    for rank, status in sorted(statuses.items()):
+        if rank not in finished and status.place:
+            calls = status.waits[0] if status.waits else status.open
+            doing = f"{'waits in' if status.waits else 'has begun'} {calls[0]}" if calls else "is at"
+            sites.append(site_at(rank, status.place, doing))
+    return sites

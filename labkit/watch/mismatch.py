@@ -1,0 +1,83 @@
+"""Word the finding for ranks that reached the same call on different terms."""
+
+from collections.abc import Callable
+
+from labkit.watch import reducer
+from labkit.watch.arguments import FAMILY
+from labkit.watch.calls import GROUP_MAKING, POINT_TO_POINT, Call
+from labkit.watch.deadlock import Statuses
+from labkit.watch.findings import Finding, counted, listed, name_ranks
+
+_ASPECTS: dict[str, Callable[[Call], object]] = {
+    "operation": lambda call: FAMILY.get(call.note.op),
+    "group membership": lambda call: call.note.group.members,
+    "dtype": lambda call: call.note.dtype,
+    "size": lambda call: None if call.detail else call.size,
+    "root": lambda call: None if call.note.op in POINT_TO_POINT else call.peer,
+    "reduce op": lambda call: call.note.reduce_op,
+}
+_HINTS = {
+    "operation": "Calls pair up by their order alone, so a rank that skips or adds one meets the wrong partner. Look "
+    "for a branch or a loop count that depends on the rank or its data.",
+    "group membership": "Every rank must call new_group for every group, with the same ranks and in the same order, "
+    "even for groups that it is not in.",
+    "dtype": "Only bytes travel, and each rank would read them as its own type. Use one dtype on every rank.",
+    "size": "Every rank must pass the same number of elements. If lengths really differ, exchange them first and pad, "
+    "or use all_gather_object. If these are different tensors, a rank has skipped or added a call.",
+    "root": "Every rank must name the same root: src and dst say who the root is, not who is calling.",
+    "reduce op": "Pass the same op on every rank.",
+    "splits": "What one rank sends to another must be what that rank expects from it. Exchange the counts first, with "
+    "an all_to_all_single of their own.",
+    "port": "Every rank must use the same MASTER_PORT. Choose it once, before the ranks start.",
+}
+
+
+def mismatch_finding(stopped: Call, statuses: Statuses) -> Finding:
+    calls = {stopped.rank: stopped}
+    for rank, status in statuses.items():
+        for call in status.open + status.queued:
+            if (call.channel, call.seq) == (stopped.channel, stopped.seq):
+                calls[rank] = call
+    calls = dict(sorted(calls.items()))
+    sites = [call.site() for call in calls.values()]
+    if all(call.note.origin == "DDP set-up" for call in calls.values()):
+        outlines = {rank: outline for rank in calls if rank in statuses and (outline := statuses[rank].wrapping)}
+        if finding := reducer.different_models(outlines, sites):
+            return finding
+
+    aspects = [name for name, read in _ASPECTS.items() if len({read(call) for call in calls.values()}) > 1]
+    if "operation" in aspects:
+        aspects = ["operation"]  # the other differences follow from it
+    elif not aspects:
+        aspects = ["port" if stopped.note.op in GROUP_MAKING else "splits" if stopped.detail else "size"]
+    sites += [status.waits[0][0].site() for rank, status in statuses.items() if rank not in calls and status.waits]
+    after = f" after {counted(stopped.seq - 1, 'matching call')}" if stopped.seq > 1 else ""
+    return Finding(
+        "mismatch",
+        f"Mismatch{after}: {name_ranks(calls)} disagree on the {listed(aspects)}.",
+        sorted(sites, key=lambda site: site.rank),
+        _hint(aspects[0], list(calls.values())),
+        _marked=frozenset((call.rank, call.index) for call in calls.values()),
+    )
+
+
+def _hint(aspect: str, calls: list[Call]) -> str:
+    origins = {call.note.origin for call in calls}
+    if "DDP buffers" in origins and len(origins) > 1:
+        return (
+            "A forward pass through the wrapper broadcasts the model's buffers, and not every rank made it. To "
+            "evaluate on one rank, call model.module. In training, give every rank the same number of batches, or "
+            "use model.join()."
+        )
+    if origins & {"DDP gradients", "DDP bucket order"}:
+        return (
+            "The ranks did not run the same backward passes. Give every rank the same number of batches (or use "
+            "model.join()), and decide which model to update from a step count that all ranks share."
+        )
+    if "DDP set-up" in origins:
+        return "DDP() is itself a collective: wrap the same model on every rank, at the same point."
+    if calls[0].note.op == "init_process_group" and aspect == "group membership":
+        return "Pass the same world_size on every rank."
+    if calls[0].note.op in POINT_TO_POINT and aspect == "size":
+        return "The receiver's buffer must be the size of the message. If that varies, send the size first."
+    return _HINTS[aspect]

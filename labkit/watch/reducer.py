@@ -1,0 +1,160 @@
+"""Explain the errors of DDP's reducer, with the parameters by name and the fix for the cause at hand."""
+
+import re
+import traceback
+from typing import NamedTuple
+
+from labkit.watch import private
+from labkit.watch.findings import Finding, Site, listed
+from labkit.watch.replicas import Replicas, Wrapped
+from labkit.watch.sites import TORCH
+
+_DIFFERENT_MODELS = ("DDP expects same model across all ranks", "of the same param in process 0")
+_REDUCER_ERRORS = (
+    "Expected to have finished reduction in the prior iteration",
+    "Expected to mark a variable ready only once",
+    "training graph has changed in this iteration",
+    "Expected sparse gradient to be defined",
+    "Encountered gradient which is undefined, but still allreduced",
+)
+
+
+class Explanation(NamedTuple):
+    summary: str
+    hint: str
+    parameters: list[str]
+
+
+def is_about_different_models(message: str) -> bool:
+    return any(words in message for words in _DIFFERENT_MODELS)
+
+
+def explain(error: BaseException, replicas: Replicas) -> Explanation | None:
+    """In the rank that raised, while the model is still there to be looked at."""
+    message = str(error)
+    if not any(words in message for words in _REDUCER_ERRORS) or not replicas.models:
+        return None
+    model = _model_at_fault(error, list(replicas.models.values()))
+    names = list(model.reduced)
+    wrapper = model.wrapper()
+    finds_unused = bool(wrapper and wrapper.find_unused_parameters)
+
+    if "training graph has changed" in message:
+        return _graph_changed(message, model)
+    if "ready only once" in message:
+        twice = [names[index] for index in _indices(r"Parameter at index (\d+)", message) if index < len(names)]
+        return _ready_twice(error, twice, finds_unused)
+    if "finished reduction" in message:
+        indices = _indices(r"did not receive grad for rank \d+: ([\d ]+)", message)
+        return _unfinished([names[index] for index in indices if index < len(names)], model, finds_unused)
+    without_gradient = [name for name, value in model.parameters().items() if name in names and value.grad is None]
+    if "sparse" in message:
+        return Explanation(
+            f"DDP found no sparse gradient for {listed(without_gradient) or 'an embedding'}.",
+            "find_unused_parameters cannot skip a sparse table. Look it up in every step on every rank, with no ids "
+            "if need be, or give it a wrapper of its own.",
+            without_gradient,
+        )
+    return Explanation(
+        f"DDP averaged a gradient that this rank does not have: {listed(without_gradient) or 'see below'}.",
+        "One forward pass was followed by a backward pass that left out some of its outputs. Add the losses up and "
+        "call backward() once, or give each part of the model a wrapper of its own.",
+        without_gradient,
+    )
+
+
+def _indices(pattern: str, message: str) -> list[int]:
+    match = re.search(pattern, message)
+    return sorted(map(int, match[1].split())) if match else []
+
+
+def _model_at_fault(error: BaseException, models: list[Wrapped]) -> Wrapped:
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    named = re.search(r"Parameter at index (\d+) with name (\S+)", str(error))
+    for model in reversed(models):
+        if model.wrapper() is not None and any(caller is model.wrapper() for caller in callers):
+            return model
+    for model in reversed(models):
+        if named and list(model.reduced)[int(named[1]) :][:1] == [named[2]]:
+            return model
+    return models[-1]
+
+
+def _unfinished(names: list[str], model: Wrapped, finds_unused: bool) -> Explanation:
+    changes = {change for name, change in model.changes().items() if name in names}
+    if "frozen" in changes:
+        hint = (
+            "They were frozen after DDP wrapped the model, so it still waits for their gradients. Freeze them before "
+            "wrapping, wrap the model again, or pass find_unused_parameters=True."
+        )
+    elif "replaced" in changes:
+        hint = (
+            "They were replaced after DDP wrapped the model, so it waits for Parameter objects that are no longer "
+            "used. Edit weights in place (with torch.no_grad(): p.copy_(...)), or wrap the model after changing it."
+        )
+    elif finds_unused:
+        hint = (
+            "find_unused_parameters looks at what forward returns, and these feed an output that the loss leaves "
+            "out. Return only what the loss uses, detach the rest, or give that part a wrapper of its own."
+        )
+    else:
+        hint = (
+            "They took no part in the loss, and DDP waits for a gradient from every parameter. If they are never "
+            "used, remove them or freeze them before wrapping. If they are used on some steps only, pass "
+            "find_unused_parameters=True or give them a wrapper of their own."
+        )
+    summary = f"DDP could not finish the last step's reduction: no gradient came for {listed(names) or 'a parameter'}."
+    return Explanation(summary, hint, names)
+
+
+def _ready_twice(error: BaseException, names: list[str], finds_unused: bool) -> Explanation:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if TORCH + "utils/checkpoint.py" in files:
+        cause = (
+            "A reentrant checkpoint hides its parameters from find_unused_parameters, which marks them ready; then "
+            "their gradients arrive after all."
+            if finds_unused
+            else "Each reentrant checkpoint runs a backward pass of its own, and this parameter is in more than one."
+        )
+        hint = f"{cause} Pass use_reentrant=False to checkpoint()."
+    else:
+        hint = (
+            "Its gradient arrived twice after one forward pass. If it is used both inside and outside a reentrant "
+            "checkpoint, pass use_reentrant=False. Otherwise use it only inside the wrapper's forward, and call "
+            "backward() once per forward, on the sum of the losses."
+        )
+    return Explanation(f"DDP was told twice in one step that {listed(names) or 'a parameter'} is ready.", hint, names)
+
+
+def _graph_changed(message: str, model: Wrapped) -> Explanation:
+    names, wrapper = list(model.reduced), model.wrapper()
+    indices = _indices(r"did not receive grad for rank \d+: ([\d ]+)", message)
+    if not indices and wrapper is not None:
+        indices = private.unused_now(wrapper)
+    changed = [names[index] for index in indices if index < len(names)]
+    return Explanation(
+        f"DDP was promised a static graph, but the use of {listed(changed) or 'some parameters'} has changed.",
+        "static_graph=True means that every step uses the same parameters as the first. Drop it, and pass "
+        "find_unused_parameters=True or give the part that is sometimes skipped a wrapper of its own.",
+        changed,
+    )
+
+
+def different_models(outlines: dict[int, dict[str, str]], sites: list[Site]) -> Finding | None:
+    names = dict.fromkeys(name for outline in outlines.values() for name in outline)
+    differing = [name for name in names if len({outline.get(name) for outline in outlines.values()}) > 1]
+    if not differing:
+        return None
+    lines = [
+        f"{name}: " + ", ".join(f"{outline.get(name, 'absent')} on rank {rank}" for rank, outline in outlines.items())
+        for name in differing[:8]
+    ]
+    return Finding(
+        "ddp",
+        f"DDP was given different models on different ranks: they disagree on {listed(differing)}.",
+        sites,
+        "Build the same model on every rank, with the same parameters frozen. If a size comes from the data, such as "
+        "a vocabulary, agree on it first: compute it from all the data, or broadcast it from rank 0.",
+        differing,
+        "\n".join(lines),
+    )
