@@ -1,0 +1,45 @@
+"""Run multi-process PyTorch from a notebook cell, and see what happened between the ranks."""
+
+import sys
+from typing import Any
+
+if sys.platform == "win32":
+    raise ImportError("labkit needs Unix processes and sockets. On Windows, install it inside WSL 2.")
+
+from labkit import tasks
+from labkit.training.task import Task
+from labkit.watch.drift import replica_distance
+from labkit.watch.findings import Finding, Site
+from labkit.watch.recorder import span
+from labkit.world.launch import run, spawn
+from labkit.world.live import World
+from labkit.world.rank import device
+from labkit.world.reporting import expect
+from labkit.world.result import Result, WorldError
+from labkit.world.table import shared_table
+
+__all__ = [
+    "Finding",
+    "Result",
+    "Site",
+    "Task",
+    "World",
+    "WorldError",
+    "device",
+    "expect",
+    "replica_distance",
+    "run",
+    "shared_table",
+    "span",
+    "spawn",
+    "tasks",
+]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext labkit` adds `%%ranks`, and lets the fork server load torch in the background."""
+    from labkit.magics import RanksMagics
+    from labkit.world.client import fork_server
+
+    fork_server()
+    shell.register_magics(RanksMagics)

@@ -1,0 +1,1 @@
+"""Figures, widgets and notebook displays. They take data, and start no process."""

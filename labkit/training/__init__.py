@@ -1,0 +1,1 @@
+"""Train a Task with a strategy on real ranks, measure it, and compare strategies."""

@@ -1,0 +1,102 @@
+"""The notebook's end of the fork server: start it when needed, and replace it when it has died."""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from labkit.world.server import raise_open_file_limit
+from labkit.world.wire import Wire, anonymous_file
+
+# A thread pool that exists before a fork is broken after it, so the server has none.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class ForkServer:
+    def __init__(self, forks: bool) -> None:
+        self._control, theirs = Wire.pair()
+        self._errors = anonymous_file()
+        # Not the working folder: a user's types.py there would break the import of torch.
+        path = [entry for entry in sys.path if os.path.isabs(entry) and entry not in (os.getcwd(), sys.path[0])]
+        path.append(str(Path(__file__).parents[2]))
+        settings = {"PYTHONPATH": os.pathsep.join(path), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # no CUDA context
+        code = f"import gc; gc.disable(); from labkit.world.server import main; main({theirs}, {os.getpid()}, {forks})"
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                pass_fds=[theirs],
+                cwd="/",
+                env=os.environ | _ONE_THREAD | settings,
+                start_new_session=True,  # an interrupt is for the notebook's process to handle
+            )
+        finally:
+            os.close(theirs)
+
+    def request(self, scratch: str, fds: list[int]) -> None:
+        with contextlib.suppress(ConnectionError):  # the leash will show that the server has gone
+            self._control.send(scratch, fds)
+
+    def last_words(self) -> str:
+        return os.pread(self._errors, 1 << 16, 0).decode(errors="replace").strip()
+
+    def stop(self) -> None:
+        self._control.close()
+        self.process.terminate()
+        try:
+            self.process.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def __del__(self) -> None:
+        self._control.close()
+        os.close(self._errors)
+
+
+_servers: dict[bool, ForkServer] = {}
+_lock = threading.Lock()
+
+
+def start_method() -> str:
+    # macOS's system libraries are not safe to use after a fork.
+    method = os.environ.get("LABKIT_START_METHOD") or ("fork" if sys.platform == "linux" else "spawn")
+    if method not in ("fork", "spawn"):
+        raise ValueError(f"LABKIT_START_METHOD is {method!r}. Set it to 'fork' or 'spawn', or leave it unset.")
+    return method
+
+
+def fork_server(instead_of: ForkServer | None = None) -> ForkServer:
+    """A running server. It returns at once: a new server goes on loading torch in the background."""
+    forks = start_method() == "fork"
+    with _lock:
+        server = _servers.get(forks)
+        if server is None or server is instead_of or server.process.poll() is not None:
+            if server is not None:
+                server.stop()
+            raise_open_file_limit()
+            server = _servers[forks] = ForkServer(forks)
+        return server
+
+
+@atexit.register
+def stop_servers() -> None:
+    with _lock:
+        while _servers:
+            _servers.popitem()[1].stop()
+
+
+def _forget_parents_servers() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for server in _servers.values():
+        server.process.returncode = 0  # not this process's child
+    _servers.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_servers)

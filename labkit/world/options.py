@@ -1,0 +1,107 @@
+"""Check how the user asked for ranks, before anything starts."""
+
+import math
+import numbers
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+MAX_RANKS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    ranks: int
+    backend: str | None  # None: the user's code makes the group
+    devices: tuple[str, ...]
+    threads: int
+    watch: bool
+    drift_every_step: bool
+
+
+def check_options(
+    ranks: int,
+    backend: str = "gloo",
+    device: str | torch.device | None = None,
+    threads: int = 1,
+    watch: bool = True,
+    drift_every_step: bool = False,
+    name: str = "ranks",
+) -> Options:
+    ranks = whole_number(name, ranks)
+    if ranks > MAX_RANKS:
+        raise ValueError(f"{name}={ranks} is over labkit's limit of {MAX_RANKS}. Use fewer, or torchrun on a cluster.")
+    if drift_every_step and not watch:
+        raise ValueError("drift_every_step is a part of watching: leave watch=True.")
+    backend, devices = choose_devices(ranks, backend, device)
+    return Options(ranks, backend, devices, whole_number("threads", threads), bool(watch), bool(drift_every_step))
+
+
+def choose_devices(ranks: int, backend: str, device: str | torch.device | None) -> tuple[str, tuple[str, ...]]:
+    if backend not in ("gloo", "nccl", "auto"):
+        raise ValueError(f"Unknown backend {backend!r}. Use 'gloo', 'nccl' (one GPU per rank) or 'auto'.")
+    chosen = _parse_device(device)
+    if backend == "auto":
+        backend = "nccl" if chosen in (None, torch.device("cuda")) and gpus_for_nccl() >= ranks else "gloo"
+    if backend == "nccl":
+        if chosen not in (None, torch.device("cuda")):
+            raise ValueError(f"NCCL gives each rank a GPU of its own, so device='{device}' needs backend='gloo'.")
+        if (gpus := gpus_for_nccl()) < ranks:
+            has = f"{gpus} that NCCL can use" if gpus else "no GPU that this build of torch can use with NCCL"
+            fix = f"ranks={gpus}, or backend='gloo' with device='cuda' to share a GPU" if gpus else "backend='gloo'"
+            raise ValueError(f"backend='nccl' needs one GPU per rank ({ranks}), and this machine has {has}. Use {fix}.")
+        return backend, tuple(f"cuda:{rank}" for rank in range(ranks))
+    if chosen is None or chosen.type == "cpu":
+        return backend, ("cpu",) * ranks
+    if (chosen.index or 0) >= (gpus := torch.cuda.device_count()):
+        has = f"only {gpus}" if gpus else "no GPU that this build of torch can use"
+        raise ValueError(f"device='{device}' names a GPU, and this machine has {has}. Leave device out to use the CPU.")
+    return backend, (f"cuda:{chosen.index or 0}",) * ranks
+
+
+def _parse_device(device: str | torch.device | None) -> torch.device | None:
+    if device is None:
+        return None
+    if str(device) not in ("cpu", "cuda") and not (str(device).startswith("cuda:") and str(device)[5:].isdigit()):
+        raise ValueError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
+    return torch.device(device)
+
+
+def gpus_for_nccl() -> int:
+    return torch.cuda.device_count() if dist.is_nccl_available() else 0
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be {least} or more; got {value}.")
+    return int(value)
+
+
+def check_timeout(timeout: object) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, or None; got {timeout!r}.")
+    if not float(timeout) > 0:
+        raise ValueError(f"timeout must be more than 0 seconds, or None for no limit; got {timeout}.")
+    return float(timeout)
+
+
+def check_function(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"Expected a function to run, got {type(fn).__name__}. Pass the function itself, uncalled.")
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as limit:
+            quota, period = limit.read().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores

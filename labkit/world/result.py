@@ -1,0 +1,97 @@
+"""What a run gives back: a Result, or a WorldError."""
+
+import functools
+import reprlib
+from typing import TYPE_CHECKING, Any
+
+from labkit.watch.findings import RAISED, Finding, counted
+from labkit.watch.record import CALL_COLUMNS, Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from ipywidgets import Widget
+    from matplotlib.figure import Figure
+
+
+class Result:
+    """`values` is a list by rank, and `findings` lists what went wrong between the ranks."""
+
+    def __init__(self, values: list[Any], findings: list[Finding], record: Record) -> None:
+        self.values = values
+        self.findings = findings
+        self._record = record
+
+    @functools.cached_property
+    def _table(self) -> "pd.DataFrame":
+        return self._record.table()
+
+    @functools.cached_property
+    def calls(self) -> "pd.DataFrame":
+        """A row per call and rank, in order of time."""
+        calls = self._table.loc[self._table["op"] != "span", CALL_COLUMNS].reset_index(drop=True)
+        calls.attrs["dropped"] = self.dropped_calls
+        return calls
+
+    @functools.cached_property
+    def spans(self) -> "pd.DataFrame":
+        """A row for each `labkit.span`."""
+        spans = self._table.loc[self._table["op"] == "span", ["rank", "origin", "start", "end"]]
+        return spans.rename(columns={"origin": "name"}).reset_index(drop=True)
+
+    @property
+    def dropped_calls(self) -> int:
+        """How many early calls were cut from the record to keep its memory bounded."""
+        return self._record.dropped_calls
+
+    def timeline(self, start: float | None = None, end: float | None = None, *, title: str | None = None) -> "Figure":
+        """A lane per rank between two times, in seconds. After a failure, each rank's last calls side by side."""
+        from labkit.show import last_calls, timeline
+
+        if not self._record.watched:
+            raise ValueError("Nothing was recorded, so there is no timeline. Run again with watch=True.")
+        failure = next((finding for finding in self.findings if finding.kind in RAISED), None)
+        if failure and start is None and end is None:
+            return last_calls.draw(self._record, failure, title)
+        return timeline.draw(self._table, self._lifetimes(), start, end, title, self.dropped_calls)
+
+    def zoom(self) -> "Widget":
+        """The timeline with a slider that picks the stretch to look at."""
+        from labkit.show.zoom import zoomable
+
+        return zoomable(self.timeline, max((end for _, end in self._lifetimes().values()), default=0.0))
+
+    def _lifetimes(self) -> dict[int, tuple[float, float]]:
+        origin = self._record.origin
+        return {rank: (start - origin, end - origin) for rank, (start, end) in sorted(self._record.lifetimes.items())}
+
+    def _summary(self) -> str:
+        calls = counted(sum(pages.calls_made for pages in self._record.pages.values()), "call")
+        cut = f" (the first {self.dropped_calls:,} were cut from the record)" if self.dropped_calls else ""
+        findings = ", ".join(finding.kind for finding in self.findings) or "none"
+        watched = f"{calls}{cut}, findings: {findings}" if self._record.watched else "not watched"
+        return f"{counted(len(self.values), 'rank')}, {watched}"
+
+    def __repr__(self) -> str:
+        return f"<Result of {self._summary()}; values: {reprlib.repr(self.values)}>"
+
+    def _repr_html_(self) -> str:
+        from labkit.show.html import values_by_rank
+
+        ranks = sorted(self._record.lifetimes) if len(self._record.lifetimes) == len(self.values) else None
+        return values_by_rank(dict(zip(ranks or range(len(self.values)), self.values)), self._summary())
+
+
+class WorldError(RuntimeError):
+    """The ranks failed. `finding` says how, and `result` holds what was recorded until then."""
+
+    def __init__(self, finding: Finding, result: Result) -> None:
+        super().__init__(finding, result)
+        self.finding = finding
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.finding)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of labkit's own frames, which would only bury the report."""
+        return f"WorldError ({self.finding.kind}): {self}".splitlines()

@@ -1,0 +1,157 @@
+"""The fork server: a clean process that has imported torch and done nothing else.
+
+Each launch comes with a socket, its leash. When the other end of that is closed, on purpose or by the death of the
+notebook's process, the server kills the launch's ranks and removes its scratch folder.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import selectors
+import shutil
+import signal
+import sys
+import traceback
+from dataclasses import dataclass, field
+
+from labkit.watch import private
+from labkit.world import rank
+from labkit.world.wire import Wire, close_all
+
+FDS_PER_RANK = 4  # jobs, probes, stdout, stderr
+
+
+@dataclass
+class _Launch:
+    leash: Wire
+    scratch: str
+    running: dict[int, int] = field(default_factory=dict)  # pid: rank
+
+
+class _Server:
+    def __init__(self, control: Wire, forks: bool) -> None:
+        self._control = control
+        self._forks = forks
+        self._launches: list[_Launch] = []
+        self._selector = selectors.PollSelector()
+        self._child_ended, self._wake = os.pipe()
+
+    def serve(self, parent: int) -> None:
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        self._selector.register(self._child_ended, selectors.EVENT_READ)
+        self._selector.register(self._control, selectors.EVENT_READ)
+        try:
+            while os.getppid() == parent:  # a process that the parent forked may be keeping its sockets open
+                for key, _ in self._selector.select(timeout=0.5):
+                    if key.fileobj is self._control:
+                        self._start(*self._control.receive())
+                    elif key.data:
+                        self._end(key.data)
+                    else:
+                        os.read(self._child_ended, 4096)
+                        self._report_exits()
+        except EOFError:
+            pass
+        finally:
+            for launch in list(self._launches):
+                self._end(launch)
+
+    def _start(self, scratch: str, fds: list[int]) -> None:
+        launch = _Launch(Wire(fds.pop(0)), scratch)
+        self._launches.append(launch)
+        self._selector.register(launch.leash, selectors.EVENT_READ, launch)
+        try:
+            os.makedirs(scratch, 0o700, exist_ok=True)
+            for index in range(len(fds) // FDS_PER_RANK):
+                own = fds[index * FDS_PER_RANK : (index + 1) * FDS_PER_RANK]
+                launch.running[self._fork(own, fds) if self._forks else _spawn(own)] = index
+            _tell(launch, ("started", list(launch.running)))
+        except OSError as error:
+            _tell(launch, ("failed", error))
+        finally:
+            close_all(fds)
+
+    def _fork(self, own: list[int], all_fds: list[int]) -> int:
+        if pid := os.fork():
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # on both sides, so that it holds whichever runs first
+            return pid
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for wire in (self._control, *(launch.leash for launch in self._launches)):
+                wire.close()
+            close_all({self._child_ended, self._wake, *all_fds} - set(own))
+            rank.main(*own)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _report_exits(self) -> None:
+        for launch in self._launches:
+            for pid in list(launch.running):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    kill_group(pid)  # its loader workers
+                    _tell(launch, ("exited", (launch.running.pop(pid), os.waitstatus_to_exitcode(status))))
+
+    def _end(self, launch: _Launch) -> None:
+        # Stop them all first, or the survivors would start to complain about the dead.
+        for ending in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in launch.running:
+                kill_group(pid, ending)
+        for pid in launch.running:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)  # in case that it has left its group
+            os.waitpid(pid, 0)
+        shutil.rmtree(launch.scratch, ignore_errors=True)
+        self._launches.remove(launch)
+        self._selector.unregister(launch.leash)
+        launch.leash.close()
+
+
+def _spawn(own: list[int]) -> int:
+    for fd in own:
+        os.set_inheritable(fd, True)
+    try:
+        code = f"from labkit.world.rank import main; main(*{own})"
+        return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", code], os.environ, setpgroup=0)
+    finally:
+        for fd in own:
+            os.set_inheritable(fd, False)
+
+
+def _tell(launch: _Launch, message: tuple) -> None:
+    with contextlib.suppress(OSError):
+        launch.leash.send(message)
+
+
+def kill_group(pid: int, ending: signal.Signals = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, ending)
+
+
+def raise_open_file_limit() -> None:
+    """Every shared tensor costs a descriptor, and the usual soft limit is 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def main(control: int, parent: int, forks: bool) -> None:
+    if forks:
+        private.install()  # also imports torch._dynamo, which the first optimizer of every rank would wait for
+        rank.preload()
+        gc.freeze()  # or a rank's first collection would copy every page that holds an object
+    gc.enable()
+    _Server(Wire(control), forks).serve(parent)
+    os._exit(0)

@@ -1,0 +1,83 @@
+"""Small messages and file descriptors over a Unix socket."""
+
+import os
+import pickle
+import socket
+import struct
+import tempfile
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_HEADER = struct.Struct("QI")  # bytes, descriptors
+_FDS_PER_SEND = 200  # the kernel takes 253 at most
+
+
+class Wire:
+    def __init__(self, fd: int) -> None:
+        self.socket = socket.socket(fileno=fd)
+        self.socket.settimeout(None)
+        self.socket.set_inheritable(False)
+        self._sending = threading.Lock()
+
+    @classmethod
+    def pair(cls) -> tuple["Wire", int]:
+        """One end, and the descriptor of the other."""
+        ours, theirs = socket.socketpair()
+        return cls(ours.detach()), theirs.detach()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        data = pickle.dumps(message)
+        with self._sending:
+            self.socket.sendall(_HEADER.pack(len(data), len(fds)) + data)
+            for at in range(0, len(fds), _FDS_PER_SEND):
+                socket.send_fds(self.socket, [b"f"], fds[at : at + _FDS_PER_SEND])
+
+    def receive(self) -> tuple[Any, list[int]]:
+        """Raises EOFError once the other end has gone. The caller owns the descriptors."""
+        size, count = _HEADER.unpack(self._read(_HEADER.size))
+        data = self._read(size)
+        fds: list[int] = []
+        while len(fds) < count:
+            marker, received, flags, _ = socket.recv_fds(self.socket, 1, _FDS_PER_SEND)
+            fds += received
+            if not marker or flags & socket.MSG_CTRUNC:
+                close_all(fds)
+                raise OSError("Too many open files: raise the limit with ulimit -n.") if marker else EOFError()
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return pickle.loads(data), fds
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            try:
+                chunk = self.socket.recv(size - len(data))
+            except ConnectionError:
+                chunk = b""
+            if not chunk:
+                raise EOFError
+            data += chunk
+        return data
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def anonymous_file(size: int = 0) -> int:
+    """A file in memory that has no name, so that nothing can be left behind."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("labkit")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, size)
+    return fd
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
