@@ -1,0 +1,165 @@
+"""One answer, put through one exercise.
+
+An exercise's `examine` makes inputs and what one process would get from them. It calls `attempt.run` with a driver,
+which calls the answer on each rank, and then judges what came back. The first mistake ends the attempt. The answer
+never runs in the notebook's own process, so nothing that it does can hang the kernel.
+"""
+
+import dataclasses
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from labkit.watch.findings import RAISED, RETURNED, Finding, counted, listed
+from labkit.watch.recorder import span
+from labkit.world.launch import launch
+from labkit.world.options import check_options
+from labkit.world.result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+TIME_LIMIT = 5.0  # seconds for one trial; a right answer needs a small fraction of one
+_SPAN = "your function"
+_HINTS = {
+    "timeout": "Look at the lines above for a loop that never ends, or a wait for something that never comes.",
+    "error": "Start with the last line of the traceback. Whatever you print in the function shows above the verdict.",
+    "leaf Variable": "Autograd refuses an in-place edit of a parameter. Make it inside `with torch.no_grad():`.",
+    "NeverReleased": "Release the lock on every path, and before any barrier. `with lock:` releases it for you.",
+}
+
+
+@dataclass(frozen=True)
+class Exercise:
+    name: str
+    lessons: tuple[int, ...]
+    parameters: str
+    examine: Callable[["Attempt"], None]
+    hints: dict[str, str] = field(default_factory=dict)  # by a finding's kind, or by words in its report
+
+
+class NotAttempted(Exception):
+    pass
+
+
+@dataclass
+class Mistake(Exception):
+    message: str
+    hint: str
+    finding: Finding | None = None
+    draw_timeline: "Callable[[], Figure] | None" = None
+
+
+class Attempt:
+    _result: Result  # of the latest trial
+
+    def __init__(self, exercise: Exercise, fn: Callable[..., Any]) -> None:
+        self._exercise, self._fn = exercise, fn
+        self._sizes: list[int] = []
+        self._trial = self._spent = ""
+
+    def examine(self) -> str:
+        """Says what passed, or raises Mistake or NotAttempted."""
+        if _is_empty(self._fn):
+            raise NotAttempted("The function is empty. Write your answer in it, and run the cell again.")
+        self._check_signature()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # the notebook's random numbers stay as they were
+            torch.default_generator.manual_seed(0)
+            self._exercise.examine(self)
+        trials = f"Right in {counted(len(self._sizes), 'trial')}, on {listed(sorted(set(self._sizes)))} ranks."
+        return f"{trials} {self._spent}".strip()
+
+    def run(self, driver: Callable[..., Any], inputs: Sequence[tuple], trial: str) -> list[Any]:
+        """Call `driver(answer, *inputs[rank])` on a rank for each of the inputs, and return the values by rank."""
+        self._sizes.append(len(inputs))
+        self._trial = f"On {len(inputs)} ranks, {trial}"
+        self._result, _ = launch(_drive, (self._fn, driver, inputs), check_options(len(inputs)), TIME_LIMIT)
+        if self._result.findings:
+            self._fail_with(self._result.findings[0])
+        return self._result.values
+
+    def fail(self, what: str, hint: str, timeline: bool = False) -> NoReturn:
+        draw = functools.partial(_draw_answer, self._result) if timeline else None
+        raise Mistake(f"{self._trial}: {what}", hint, draw_timeline=draw)
+
+    def calls(self) -> "pd.DataFrame":
+        """The calls that the answer made in the latest trial, without the driver's."""
+        calls, spans = self._result.calls, self._result.spans
+        pairs = calls.reset_index().merge(spans[spans["name"] == _SPAN], on="rank", suffixes=("", "_span"))
+        return calls.loc[pairs.loc[pairs["start"].between(pairs["start_span"], pairs["end_span"]), "index"]]
+
+    def limit_calls(self, budget: int, hint: str) -> None:
+        self._limit(max(self.calls().groupby("rank").size(), default=0), budget, "call", hint)
+
+    def limit_bytes(self, budget: int, hint: str, leave_out: tuple[str, ...] = ("recv",)) -> None:
+        calls = self.calls()
+        spent = calls[~calls["op"].isin(leave_out)].groupby("rank")["bytes"].sum()
+        self._limit(max(spent, default=0), budget, "byte", hint)
+
+    def _limit(self, spent: int, budget: int, unit: str, hint: str) -> None:
+        account = f"{counted(spent, unit)}, and the budget is {budget:,}."
+        if spent > budget:
+            self.fail(f"the result is right, but a rank used {account}", hint, timeline=True)
+        if budget:
+            self._spent = f"In the last, the busiest rank used {account}"
+
+    def _check_signature(self) -> None:
+        parameters = self._exercise.parameters
+        try:
+            inspect.signature(self._fn).bind(*parameters.split(", "))
+        except TypeError as error:
+            raise Mistake(f"The function cannot be called: {error}.", f"It must take ({parameters}).") from None
+        except ValueError:  # a built-in has no signature to look at
+            pass
+
+    def _fail_with(self, finding: Finding) -> NoReturn:
+        if _is_stub(finding):
+            raise NotAttempted("The function still raises NotImplementedError. Edit it, and run the cell again.")
+        hints, report = [*self._exercise.hints.items(), *_HINTS.items()], finding.summary + finding.details
+        by_words = (hint for key, hint in hints if key not in RAISED + RETURNED and key in report)
+        by_kind = (hint for key, hint in hints if key == finding.kind)
+        hint = next(by_words, None) or next(by_kind, finding.hint)
+        draw = functools.partial(self._result.timeline, title="Each rank's last calls")
+        shown = dataclasses.replace(finding, hint="")
+        raise Mistake(f"{self._trial}:", hint, shown, draw if finding.kind in ("mismatch", "deadlock") else None)
+
+
+def call(answer: Callable[..., Any], *args: Any) -> Any:
+    """The driver of an exercise that only needs what the answer returns."""
+    return answer(*args)
+
+
+def _drive(fn: Callable[..., Any], driver: Callable[..., Any], inputs: Sequence[tuple]) -> Any:
+    def answer(*args: Any) -> Any:
+        with span(_SPAN):
+            return fn(*args)
+
+    return driver(answer, *inputs[dist.get_rank()])
+
+
+def _draw_answer(result: Result) -> "Figure":
+    spans = result.spans[result.spans["name"] == _SPAN]
+    return result.timeline(spans["start"].min(), spans["end"].max())
+
+
+def _is_empty(fn: Callable[..., Any]) -> bool:
+    """Whether the body is nothing but a docstring, `pass` or `...`."""
+    if not inspect.isfunction(fn):
+        return False
+    steps = [step for step in dis.get_instructions(fn) if step.opname not in ("RESUME", "NOP", "RETURN_VALUE")]
+    return all(step.opname.endswith("_CONST") and step.argval is None for step in steps)
+
+
+def _is_stub(finding: Finding) -> bool:
+    """torch raises NotImplementedError too, but always with a message, and not from the learner's own `raise`."""
+    if finding.kind != "error" or "raised NotImplementedError" not in finding.summary:
+        return False
+    is_bare = finding.summary.endswith("raised NotImplementedError")
+    return is_bare or any(site.source.startswith("raise NotImplementedError") for site in finding.sites)
