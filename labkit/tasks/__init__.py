@@ -1,5 +1,6 @@
 """Ready-made tasks. Nothing is downloaded."""
 
 from labkit.tasks._digits import digits
+from labkit.tasks._ratings import ratings
 
-__all__ = ["digits"]
+__all__ = ["digits", "ratings"]
