@@ -27,7 +27,7 @@ def report(
 
 
 def values_by_rank(values: dict[int, Any], footnote: str) -> str:
-    texts = {rank: repr(value) for rank, value in values.items() if value is not None}
+    texts = {rank: _repr(value) for rank, value in values.items() if value is not None}
     rows = "".join(
         f'<tr><td style="{_CELL};white-space:nowrap"><b>rank {rank}</b></td>'
         f'<td style="{_CELL}">{_code(text if len(text) < 2000 else text[:2000] + " ...")}</td></tr>'
@@ -38,6 +38,13 @@ def values_by_rank(values: dict[int, Any], footnote: str) -> str:
 
 def note(text: str) -> str:
     return f'<div class="{_PLAIN}" style="opacity:0.75;white-space:pre-wrap">{escape(text)}</div>'
+
+
+def _repr(value: Any) -> str:
+    try:
+        return repr(value)
+    except Exception:
+        return object.__repr__(value)
 
 
 def _code(text: str) -> str:

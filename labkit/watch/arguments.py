@@ -104,6 +104,8 @@ def _layout(op: str, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) ->
         orders = {_order(outputs[0]), *(_order(tensor).replace(GAPPED, "") for tensor in inputs)}
     elif op == "reduce_scatter_tensor":
         orders = {_order(inputs[0]).replace(GAPPED, "")}
+    elif op == "all_to_all_single":
+        orders = {_order(outputs[0]), ""}
     else:
         return ""
     return GAPPED if GAPPED in orders else orders.pop() if len(orders) == 1 else MIXED

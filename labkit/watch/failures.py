@@ -35,19 +35,24 @@ class Failure:
 
 def capture(error: BaseException) -> Failure:
     report = traceback.TracebackException.from_exception(error)
-    place = first_users_place((frame.filename, frame.lineno or 0) for frame in reversed(report.stack))
     # The user's frames only, where there are any: a dozen frames of torch would bury them.
     innermost = [frame for frame in report.stack[-1:] if not frame.filename.startswith(LABKIT)]
     report.stack[:] = [frame for frame in report.stack if is_users(frame.filename) or frame in innermost]
+    place = first_users_place((frame.filename, frame.lineno or 0) for frame in reversed(report.stack))
     message = str(report).strip()
     headline = ": ".join(filter(None, [type(error).__name__, message.partition("\n")[0][:300]]))
     if isinstance(error, SystemExit):
         headline = f"SystemExit({error.code!r})"
-    explanation = reducer.explain(error, private.recorder.replicas) if private.recorder else None
-    lost_peer = isinstance(error, RuntimeError | ConnectionError) and bool(_LOST_PEER.search(message))
+    explanation = reducer.explain(error, message, private.recorder.replicas) if private.recorder else None
+    lost_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message))
     text = "".join(report.format()).rstrip()
     text = text if len(text) < 20_000 else f"{text[:15_000]}\n[...]\n{text[-4_000:]}"
     return Failure(headline, place, text, isinstance(error, SystemExit), lost_peer, explanation)
+
+
+def is_a_return(exiting: SystemExit) -> bool:
+    """`sys.exit(main())` is how many scripts end, and not a way of leaving early."""
+    return bool(re.search(r"(exit|SystemExit)\([\w.]+\(", traceback.extract_tb(exiting.__traceback__)[-1].line or ""))
 
 
 def error_finding(failures: dict[int, Failure]) -> Finding:

@@ -1,6 +1,7 @@
 """In a rank: give each process group a name that means the same on every rank."""
 
 import threading
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,19 +16,23 @@ class Groups:
         self.all_paired = True  # False once this rank may have made calls that were not counted
         self._rank = rank
         self._epoch = 0
-        self._renumbered = False
+        self.renumbered = False  # the user's rank numbers are not labkit's
         self._known: dict[dist.ProcessGroup, tuple[Group, threading.RLock]] = {}
+        # Freeing a destroyed group closes its connections, and a peer's deadlock would show only as a lost connection.
+        self.kept: list[Any] = [dist.group.WORLD] if dist.is_initialized() else []
 
     def announce(self, name: str, members: tuple[int, ...], place_in_group: int | None) -> Group | None:
         """Called as a group is about to be made. Returns it if this rank has to meet others for that."""
         # A destroyed group is let go only here, never inside a destructor that holds the GIL.
         self._known = {group: known for group, known in self._known.items() if private.is_registered(group)}
+        self.kept = [group for group in self.kept if private.is_registered(group)]
         if not dist.is_initialized():
-            self._renumbered = place_in_group != self._rank
+            self.renumbered = place_in_group != self._rank
             if len(members) > 1:
                 self._epoch += 1
-                self.all_paired &= not self._renumbered
-        if self._renumbered or len(members) == 1 or self._rank not in members:
+                self.all_paired &= not self.renumbered
+                return Group(name, members, self._epoch)
+        if self.renumbered or len(members) == 1 or self._rank not in members:
             return None
         return Group(name, members, self._epoch)
 
@@ -35,7 +40,7 @@ class Groups:
         if (known := self._known.get(group)) is not None:
             return known
         if private.is_registered(group):
-            epoch = _UNPAIRED if self._renumbered or dist.get_backend(group) == "fake" else self._epoch
+            epoch = _UNPAIRED if self.renumbered or dist.get_backend(group) == "fake" else self._epoch
             named = Group(str(group.group_name), tuple(dist.get_process_group_ranks(group)), epoch)
         else:
             named = Group("?", tuple(range(group.size())), _UNPAIRED)

@@ -1,14 +1,18 @@
 """Asynchronous calls that nobody waited for: tracked in the ranks, and worded as a finding."""
 
+import collections
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from labkit.watch.calls import Call
+from labkit.watch.calls import POINT_TO_POINT, Call
 from labkit.watch.findings import Finding, listed
 from labkit.watch.sites import Place
+
+_LINGERING_BYTES = 64 << 20
+_HANDLE_BYTES = 4096
 
 
 @dataclass(slots=True)
@@ -22,6 +26,8 @@ class Handles:
     def __init__(self, on_dropped: Callable[[Call], None]) -> None:
         self._held: dict[int, _Held] = {}
         self._unwaited: dict[Place, Call] = {}
+        self._lingering: collections.deque[_Held] = collections.deque()
+        self._lingering_bytes = 0
         self._sweep_at = 64
         self._on_dropped = on_dropped
 
@@ -50,6 +56,15 @@ class Handles:
                 self._on_dropped(held.call)
                 if held.users_duty:
                     self._unwaited.setdefault(held.call.note.place, held.call)
+                if held.call.note.op in POINT_TO_POINT:
+                    self._linger(held)
+
+    def _linger(self, held: _Held) -> None:
+        """gloo cancels a message whose handle is freed, and its peer would wait for ever with nothing to show why."""
+        self._lingering.append(held)
+        self._lingering_bytes += held.call.nbytes + _HANDLE_BYTES
+        while self._lingering_bytes > _LINGERING_BYTES:
+            self._lingering_bytes -= self._lingering.popleft().call.nbytes + _HANDLE_BYTES
 
 
 def _abandoned(held: _Held) -> bool:

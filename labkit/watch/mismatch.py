@@ -1,18 +1,21 @@
 """Word the finding for ranks that reached the same call on different terms."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from labkit.watch import reducer
 from labkit.watch.arguments import FAMILY
 from labkit.watch.calls import GROUP_MAKING, POINT_TO_POINT, Call
 from labkit.watch.deadlock import Statuses
 from labkit.watch.findings import Finding, counted, listed, name_ranks
+from labkit.watch.record import Record
 
+_LOOK_BACK = 1000
 _ASPECTS: dict[str, Callable[[Call], object]] = {
     "operation": lambda call: FAMILY.get(call.note.op),
     "group membership": lambda call: call.note.group.members,
     "dtype": lambda call: call.note.dtype,
-    "size": lambda call: None if call.detail else call.size,
+    "size": lambda call: None if call.note.op.startswith("all_to_all") else call.size,
     "root": lambda call: None if call.note.op in POINT_TO_POINT else call.peer,
     "reduce op": lambda call: call.note.reduce_op,
 }
@@ -29,15 +32,17 @@ _HINTS = {
     "splits": "What one rank sends to another must be what that rank expects from it. Exchange the counts first, with "
     "an all_to_all_single of their own.",
     "port": "Every rank must use the same MASTER_PORT. Choose it once, before the ranks start.",
+    "ranks that they take": "Each process must pass its own rank to init_process_group.",
 }
 
 
-def mismatch_finding(stopped: Call, statuses: Statuses) -> Finding:
-    calls = {stopped.rank: stopped}
-    for rank, status in statuses.items():
-        for call in status.open + status.queued:
-            if (call.channel, call.seq) == (stopped.channel, stopped.seq):
-                calls[rank] = call
+def mismatch_finding(stopped: Call, statuses: Statuses, record: Record) -> Finding:
+    # The record has the calls of ranks that do not answer, or have gone on; only a status has a call's detail.
+    known = [call for rank in record.pages for call in islice(record.calls(rank), _LOOK_BACK)]
+    known += [call for status in statuses.values() for call in status.open + status.queued]
+    calls = {
+        call.rank: call for call in [*known, stopped] if (call.channel, call.seq) == (stopped.channel, stopped.seq)
+    }
     calls = dict(sorted(calls.items()))
     sites = [call.site() for call in calls.values()]
     if all(call.note.origin == "DDP set-up" for call in calls.values()):
@@ -48,8 +53,11 @@ def mismatch_finding(stopped: Call, statuses: Statuses) -> Finding:
     aspects = [name for name, read in _ASPECTS.items() if len({read(call) for call in calls.values()}) > 1]
     if "operation" in aspects:
         aspects = ["operation"]  # the other differences follow from it
+    elif not aspects and stopped.note.op in GROUP_MAKING:
+        ports = {call.detail.partition(",")[0] for call in calls.values()}
+        aspects = ["port" if len(ports) > 1 else "ranks that they take"]
     elif not aspects:
-        aspects = ["port" if stopped.note.op in GROUP_MAKING else "splits" if stopped.detail else "size"]
+        aspects = ["splits" if stopped.detail else "size"]
     sites += [status.waits[0][0].site() for rank, status in statuses.items() if rank not in calls and status.waits]
     after = f" after {counted(stopped.seq - 1, 'matching call')}" if stopped.seq > 1 else ""
     return Finding(

@@ -30,6 +30,12 @@ def trace_call(caller: FrameType) -> tuple[Place, str, bool]:
     return (frame.f_code.co_filename, frame.f_lineno), origin, caller.f_code.co_filename == _API[0]
 
 
+def is_blocking_message(caller: FrameType) -> bool:
+    """send and recv call isend and irecv, and wait at once."""
+    outer = caller.f_back
+    return outer is not None and outer.f_code.co_name in ("send", "recv") and outer.f_code.co_filename == _API[0]
+
+
 @functools.cache
 def _origin(code: CodeType) -> str:
     if not code.co_filename.startswith(TORCH) or code.co_filename in _API or "/_dynamo/" in code.co_filename:

@@ -7,6 +7,7 @@ key before the CPU and CUDA kernels, so a kernel registered there sees each call
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,7 +48,10 @@ def install() -> str | None:
     if _library is not None:
         return None
     try:
-        _ = dist.ProcessGroup.unbox, dist.Work.unbox, torch._C._current_graph_task_id
+        _ = dist.ProcessGroup.unbox, dist.Work.unbox, dist.Work._source_rank, torch._C._current_graph_task_id
+        _ = dist.distributed_c10d._world.pg_map
+        helper = inspect.signature(dist.distributed_c10d._new_process_group_helper)
+        helper.bind_partial(group_size=0, group_rank=0, global_ranks_in_group=[], group_name="")
         _library = torch.library.Library("c10d", "IMPL")
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         for operator in OPERATORS:
@@ -87,7 +91,9 @@ def _kernel(operator: str, below: Any) -> Callable:
             return dispatch(args[at])
         options = dict(zip(names[at + 1 :], args[at + 1 :]))  # trailing defaults are left out of args
         invocation = Invocation(operator, args[:at], dist.ProcessGroup.unbox(args[at]), options, dispatch, args[at])
-        return recorder.on_call(invocation, sys._getframe(2))
+        # A thread of torch's C++, such as autograd's on a GPU, has no caller in Python: it works for the main thread.
+        caller = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
+        return recorder.on_call(invocation, caller)
 
     return kernel
 
@@ -140,6 +146,10 @@ def is_registered(group: dist.ProcessGroup) -> bool:
 
 def rehearse(invocation: Invocation) -> None:
     """Raise what gloo would raise for these arguments, by making the call on a group that never connects."""
+    if OPERATORS[invocation.operator][1] == "message":
+        tensor = invocation.buffers[0][0]
+        if not tensor.is_sparse and tensor.is_contiguous():
+            return  # gloo takes these, and would block here while it tried to connect
     rank, size = invocation.group.rank(), invocation.group.size()
     gloo, kind = dist.ProcessGroupGloo, dist.ProcessGroup.BackendType.GLOO
     try:

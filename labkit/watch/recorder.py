@@ -19,7 +19,7 @@ from labkit.watch.calls import NOBODY, Call, Group, Note
 from labkit.watch.groups import Groups
 from labkit.watch.handles import Handles
 from labkit.watch.journal import Journal
-from labkit.watch.origins import trace_call
+from labkit.watch.origins import is_blocking_message, trace_call
 from labkit.watch.replicas import Replicas
 from labkit.watch.sites import users_place
 
@@ -29,7 +29,9 @@ _REAL_TIMEOUT = timedelta(seconds=60)  # a wait with a shorter limit is meant to
 
 
 class Recorder:
-    def __init__(self, fd: int, rank: int, on_mismatch: Callable[[Call], None], drift_every_step: bool) -> None:
+    """Without `on_mismatch`, it compares nothing and only keeps count."""
+
+    def __init__(self, fd: int, rank: int, on_mismatch: Callable[[Call], None] | None, drift_every_step: bool) -> None:
         self.rank = rank
         self.journal = Journal(fd, rank)
         self.groups = Groups(rank)
@@ -77,7 +79,8 @@ class Recorder:
             self._board.settle(claims, accepted=True)
         if payload.device != "cpu" and call.seq:
             self.queued[call.channel] = call
-        self._follow(call, private.work_of(result), from_python, invocation.options.get("async_op", True))
+        is_async = invocation.options.get("async_op", True) and not is_blocking_message(caller)
+        self._follow(call, private.work_of(result), from_python, is_async)
         return result
 
     def _claims(self, call: Call, payload: Payload) -> list[Claim]:
@@ -115,6 +118,8 @@ class Recorder:
         return self.counts | {call.channel: 1 for call in list(self.open) if call.note.op == "recv" and call.peer < 0}
 
     def _rival(self, claims: list[Claim], accepted: bool) -> Rival | None:
+        if self._on_mismatch is None:
+            return None
         patience = time.monotonic() + _RIVAL_SECONDS
         while (rival := self._board.post(claims, accepted)) and not rival.accepted and time.monotonic() < patience:
             time.sleep(0.001)
@@ -123,7 +128,8 @@ class Recorder:
     def _stop_at(self, call: Call) -> None:
         self.open[call] = None
         self.journal.add(call)
-        self._on_mismatch(call)
+        if self._on_mismatch:
+            self._on_mismatch(call)
         threading.Event().wait()
 
     def _withdraw(self, call: Call, claims: list[Claim]) -> None:
@@ -134,9 +140,10 @@ class Recorder:
 
     def _follow(self, call: Call, work: dist.Work | None, from_python: bool, is_async: bool) -> None:
         """Arrange to learn when the call ends."""
+        if not (is_async and from_python):
+            call.blocked = call.start
         if not from_python:
             # C++ waits out of sight. In backward, it does so once it has started the last bucket.
-            call.blocked = call.start
             backward = private.backward_pass()
             if self._last_in_backward and self._last_in_backward[0] == backward != -1:
                 self._last_in_backward[1].blocked = math.nan
@@ -180,7 +187,7 @@ class Recorder:
     def on_wait(self, wait: Callable, work: Any, *args: Any, **kwargs: Any) -> Any:
         call = self.handles.release(work)
         limit = args[0] if args else kwargs.get("timeout")
-        if call is not None and call in self.open:
+        if call is not None and call in self.open and math.isnan(call.blocked):
             call.blocked = time.monotonic()
             self.journal.update(call)
         if not (isinstance(limit, timedelta) and timedelta(0) < limit <= _REAL_TIMEOUT):
@@ -208,24 +215,31 @@ class Recorder:
         return done
 
     def on_new_group(self, make: Callable, *args: Any, **kwargs: Any) -> Any:
-        group = self.groups.announce(*private.new_group_arguments(make, *args, **kwargs))
+        name, members, own_place = private.new_group_arguments(make, *args, **kwargs)
+        group, port, self.port = self.groups.announce(name, members, own_place), self.port, None
         if group is None:
             return make(*args, **kwargs)
-        first = not dist.is_initialized()
-        note = Note("init_process_group" if first else "new_group", users_place(sys._getframe()), group)
-        call = Call(self.rank, note, start=time.monotonic(), detail=f"port {self.port}" if first and self.port else "")
+        note = Note("new_group" if dist.is_initialized() else "init_process_group", users_place(sys._getframe()), group)
+        call = Call(self.rank, note, start=time.monotonic(), detail=f"port {port}, as rank {own_place}" * bool(port))
         claims = []
-        if self._number(call):
-            claims.append(Claim(digest(call.channel), call.seq, digest((group.members, call.detail))))
+        if self._number(call) and not self.groups.renumbered:
+            claims.append(Claim(digest(call.channel), call.seq, digest((members, port))))
+        if port:  # no two processes may take the same rank
+            claims.append(Claim(digest((call.channel, port, own_place)), call.seq, self.rank))
         try:
             with self._blocking(call, claims):
-                return make(*args, **kwargs)
+                made, store = make(*args, **kwargs)
         except BaseException:
             self._withdraw(call, claims)
             raise
+        self.groups.kept.append(made)
+        return made, store
 
-    def on_wrap(self, *args: Any, **kwargs: Any) -> None:
-        self.replicas.wrap(*args, **kwargs)
+    def on_wrap(self, init: Callable, *args: Any, **kwargs: Any) -> None:
+        if self._on_mismatch:
+            self.replicas.wrap(init, *args, **kwargs)
+        else:
+            init(*args, **kwargs)
 
     def on_comm_hook(self, register: Callable, wrapper: Any, state: Any, hook: Callable) -> None:
         register(wrapper, state, hook)

@@ -29,9 +29,8 @@ def is_about_different_models(message: str) -> bool:
     return any(words in message for words in _DIFFERENT_MODELS)
 
 
-def explain(error: BaseException, replicas: Replicas) -> Explanation | None:
+def explain(error: BaseException, message: str, replicas: Replicas) -> Explanation | None:
     """In the rank that raised, while the model is still there to be looked at."""
-    message = str(error)
     if not any(words in message for words in _REDUCER_ERRORS) or not replicas.models:
         return None
     model = _model_at_fault(error, list(replicas.models.values()))
@@ -49,6 +48,9 @@ def explain(error: BaseException, replicas: Replicas) -> Explanation | None:
         return _unfinished([names[index] for index in indices if index < len(names)], model, finds_unused)
     without_gradient = [name for name, value in model.parameters().items() if name in names and value.grad is None]
     if "sparse" in message:
+        module = model.module()
+        owners = {name: module and module.get_submodule(name.rpartition(".")[0]) for name in without_gradient}
+        without_gradient = [name for name, owner in owners.items() if getattr(owner, "sparse", False)]
         return Explanation(
             f"DDP found no sparse gradient for {listed(without_gradient) or 'an embedding'}.",
             "find_unused_parameters cannot skip a sparse table. Look it up in every step on every rank, with no ids "

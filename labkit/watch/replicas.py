@@ -53,7 +53,7 @@ class Wrapped:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         module = self.module()
-        if module is None or self.meant_to_differ:
+        if module is None:
             return {}
         ignored = private.ignored_parameters(module)
         return {name: value for name, value in module.named_parameters() if name not in ignored and _is_plain(value)}
@@ -122,6 +122,7 @@ class Replicas:
                 model.divergence,
             )
             for key, model in self.models.items()
+            if not model.meant_to_differ
         }
 
     def values(self, block: Block) -> np.ndarray:
@@ -134,7 +135,7 @@ class Replicas:
         stepped = {id(value) for group in optimizer.param_groups for value in group["params"]}
         for key, model in self.models.items():
             values = {name: value for name, value in model.parameters().items() if id(value) in stepped}
-            if not values or model.divergence:
+            if not values or model.divergence or model.meant_to_differ:
                 continue
             # Steps are paired by the calls before them: under Join, ranks take different numbers of steps.
             names, calls = digest(tuple(values)), self._counts.get(key[:1], 0)

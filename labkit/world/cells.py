@@ -17,16 +17,23 @@ def run_cell(statements: CodeType, last_expression: CodeType | None, taken: dict
     namespaces.assign(taken)
     variables.setdefault("display", _display)
     _shown.clear()
-    exec(statements, variables)
-    value = eval(last_expression, variables) if last_expression else None
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    figures = [pyplot.figure(number) for number in pyplot.get_fignums()] if pyplot else []
+    try:
+        exec(statements, variables)
+        value = eval(last_expression, variables) if last_expression else None
+    finally:
+        figures = _take_figures()  # even after an error, or the next cell would draw on them
     if value is not None and not any(value is figure for figure in figures):
         _display(value)
     _display(*figures)
-    if pyplot:
-        pyplot.close("all")
     return _shown
+
+
+def _take_figures() -> list[Any]:
+    if not (pyplot := sys.modules.get("matplotlib.pyplot")):
+        return []
+    figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
+    pyplot.close("all")
+    return figures
 
 
 def _display(*values: Any) -> None:

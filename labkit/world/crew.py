@@ -35,8 +35,10 @@ class Rank:
 
 
 class Crew:
-    def __init__(self, options: Options, environ: dict[str, str] | None = None) -> None:
-        self.options = options
+    def __init__(self, options: Options, environ: dict[str, str] | None = None, is_live: bool = False) -> None:
+        self.options, self._is_live = options, is_live
+        # Live ranks count their calls even when unwatched, so that none is left to pair with the next job's.
+        self.counts_calls = options.watch or is_live
         self.drift_reported: set[object] = set()
         self.counts: dict[int, dict[tuple, int]] = {rank: {} for rank in range(options.ranks)}
         server = fork_server()
@@ -50,6 +52,10 @@ class Crew:
                 raise RuntimeError(
                     f"labkit's fork server did not start. Run `labkit doctor`.\n{server.last_words()}"
                 ) from None
+
+    @property
+    def is_watched(self) -> bool:
+        return self.options.watch and self.counts_calls
 
     def _start(self, server: ForkServer, environ: dict[str, str]) -> None:
         self.ranks: list[Rank] = []
@@ -93,9 +99,8 @@ class Crew:
             settings["MPLBACKEND"] = "module://labkit.show.headless"
         variables = {"MASTER_PORT": "29500"} | inherited | settings  # never opened: the rendezvous is a file
         authkey = bytes(multiprocessing.current_process().authkey)
-        return Setup(
-            rank, self.options, self.scratch, variables, os.getcwd(), sys.path, torch.get_default_dtype(), authkey
-        )
+        surroundings = variables, os.getcwd(), sys.path, torch.get_default_dtype(), authkey, sys.argv
+        return Setup(rank, self.options, self.scratch, *surroundings, self._is_live)
 
     def dumped_place(self, rank: int) -> Place | None:
         """Where the rank was when faulthandler last wrote its stack."""

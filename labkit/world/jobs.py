@@ -47,7 +47,7 @@ def perform(
     job.send(Job(is_last), parcel)
     failure = Judge(job, is_last, timeout, on_tick).verdict()
     record = job.record()
-    findings = [failure] if failure else _warnings(job, record)
+    findings = [failure] if failure else _warnings(job, record) if record.watched else []
     values: list[Any] = [unpack(fds) if (fds := job.parcels.pop(rank, [])) else None for rank in job.addressed]
     return Result(values, findings, record), failure
 

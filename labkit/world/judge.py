@@ -15,6 +15,7 @@ from labkit.watch.mismatch import mismatch_finding
 from labkit.world.supervisor import Supervisor
 
 _TICK = 0.1
+_SELDOM = 1.0  # between probes of ranks that are working, since a probe takes the GIL from them
 _NOTICE_AFTER = 5.0
 _ECHO_PATIENCE = 2.0  # how long a lost connection waits for the news of what caused it
 _ERROR_PATIENCE = 30.0  # how long live ranks may go on after one has raised, before their variables are given up
@@ -24,8 +25,9 @@ class Judge:
     def __init__(self, supervisor: Supervisor, is_last: bool, timeout: float, on_tick: Callable[[], None]) -> None:
         self._job, self._is_last, self._timeout, self._on_tick = supervisor, is_last, timeout, on_tick
         self._history: list[Statuses] = []
-        self._calls_made: list[int] = []
-        self._quiet_since = self._next_probe = time.monotonic()
+        self._calls_made: dict[int, int] = {}
+        self._quiet_since = self._probed = time.monotonic()
+        self._in_calls = True
         self._notice_after = _NOTICE_AFTER
 
     def verdict(self) -> Finding | None:
@@ -57,7 +59,7 @@ class Judge:
                 if errors and since_failure > 1 and not told:
                     told = True
                     _notice(f"{name_ranks(errors)} raised; waiting for {name_ranks(job.running)} to finish the cell.")
-                if job.crew.options.watch and (finding := self._look_for_deadlock()):
+                if job.crew.counts_calls and (job.crew.is_watched or errors) and (finding := self._look_for_deadlock()):
                     return finding
                 next_tick = time.monotonic() + _TICK
 
@@ -71,7 +73,8 @@ class Judge:
         record = job.record()
         for rank in job.finished:
             last = next(record.calls(rank), None)
-            idle[rank] = f"returned after {str(last).partition(',')[0]}" if last else "returned, having made no call"
+            no_call = "returned, having made no call" if record.watched else "returned"
+            idle[rank] = f"returned after {str(last).partition(',')[0]}" if last else no_call
         return idle
 
     def _error(self, failures: dict[int, Failure]) -> Finding:
@@ -98,15 +101,17 @@ class Judge:
         unwinding = {rank: status.unwinding for rank, status in statuses.items() if status.unwinding}
         suspects = {rank: failure for rank, failure in (exits | unwinding).items() if rank in involved}
         failures = self._errors() or {rank: failure for rank, failure in suspects.items() if not failure.lost_peer}
+        failures = failures or self._errors(echoes=True)
         return self._error(failures) if failures else None
 
     def _mismatch(self, stopped: Call) -> Finding:
         job, deadline = self._job, time.monotonic() + 0.2
-        statuses = job.statuses()
+        statuses = job.statuses(0.5)
         while set(deadlock.missing(stopped, statuses)) & set(job.running) and time.monotonic() < deadline:
             job.listen_until(bool, 0.02)  # a report with every member in it says more
-            statuses = job.statuses()
-        return self._cause(statuses, list(statuses)) or mismatch_finding(stopped, statuses)
+            statuses = job.statuses(0.5)
+        involved = [stopped.rank, *stopped.partners]
+        return self._cause(statuses, involved) or mismatch_finding(stopped, statuses, job.record())
 
     def _timed_out(self) -> Finding:
         job = self._job
@@ -123,14 +128,13 @@ class Judge:
 
     def _look_for_deadlock(self) -> Finding | None:
         job, now = self._job, time.monotonic()
-        if (calls_made := job.calls_made()) != self._calls_made or len(job.started) < len(job.addressed):
-            self._calls_made, self._quiet_since, self._next_probe = calls_made, now, now
-            self._history.clear()
-            self._notice_after = _NOTICE_AFTER
+        running, before, self._calls_made = job.running, self._calls_made, job.calls_made()
+        moving = [rank for rank in running if rank not in job.started or before.get(rank) != self._calls_made[rank]]
+        if moving:
+            self._quiet_since, self._in_calls, self._notice_after = now, True, _NOTICE_AFTER
+        if moving == running or ((moving or not self._in_calls) and now - self._probed < _SELDOM):
             return None
-        if now < self._next_probe:
-            return None
-        running = job.running
+        self._probed = now
         statuses = job.statuses(0.5, give_up=lambda: job.running != running or job.stopped)
         if job.running != running or job.stopped:
             return None
@@ -140,14 +144,13 @@ class Judge:
             involved = [*stuck, *(rank for call in stuck.values() for rank in deadlock.missing(call, statuses))]
             return self._cause(statuses, involved) or deadlock.deadlock_finding(stuck, statuses, self._not_running())
 
-        in_calls = any(
+        self._in_calls = any(
             statuses[rank].open or any(deadlock.missing(call, statuses) for call in statuses[rank].queued)
             for rank in running
             if rank in statuses
         )
-        self._next_probe = now if in_calls else now + 1.0  # a probe takes the GIL from a rank that is working
         all_idle = self._history and all(deadlock.is_idle([past[rank] for past in self._history]) for rank in running)
-        if not in_calls and not all_idle:
+        if not self._in_calls and not all_idle:
             self._quiet_since = now
         elif now - self._quiet_since > self._notice_after:
             self._notice_after *= 4

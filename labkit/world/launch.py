@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import secrets
@@ -64,7 +63,7 @@ def spawn(
         raise TypeError(f"args must be a tuple, got {type(args).__name__}. For one argument, write args=(value,).")
     options = check_options(nprocs, threads=threads, watch=watch, drift_every_step=drift_every_step, name="nprocs")
     options = dataclasses.replace(options, backend=None)
-    return conclude(*launch(functools.partial(_with_rank, fn), tuple(args), options, check_timeout(timeout)))
+    return conclude(*launch(fn, (_OwnRank(), *args), options, check_timeout(timeout)))
 
 
 def run_script(script: Path, arguments: list[str], options: Options, timeout: float) -> tuple[Result, Finding | None]:
@@ -95,8 +94,15 @@ def launch(
             return perform(job, parcel, is_last=True, timeout=timeout, on_tick=on_tick)
 
 
-def _with_rank(fn: Callable, *args: Any) -> Any:
-    return fn(int(os.environ["RANK"]), *args)
+class _OwnRank:
+    """Unpickles as the number of the rank that receives it."""
+
+    def __reduce__(self) -> tuple:
+        return _own_rank, ()
+
+
+def _own_rank() -> int:
+    return int(os.environ["RANK"])
 
 
 def _as_main(script: Path, arguments: list[str]) -> None:

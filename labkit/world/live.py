@@ -108,7 +108,7 @@ class World:
             raise RuntimeError("This world is closed. Make a new one, or call restart().")
         with self._in_use, packed(fn, args) as parcel:
             if self._crew is None:
-                self._crew = Crew(self._options)
+                self._crew = Crew(self._options, is_live=True)
             try:
                 with supervised(self._crew, addressed) as job:
                     result, failure = perform(job, parcel, is_last=False, timeout=limit)
@@ -138,7 +138,7 @@ def _aftermath(job: Supervisor, failure: Finding | None) -> tuple[Finding | None
     if job.running or job.died or job.server_died or any(done.counts is None for done in job.finished.values()):
         return failure, False
     job.crew.counts |= {rank: done.counts or {} for rank, done in job.finished.items()}
-    if not job.crew.options.watch:
+    if not job.crew.counts_calls:
         return failure, failure is None or _is_the_same_everywhere(job)
     if deadlock.counts_agree(job.crew.counts):
         return failure, True
@@ -149,6 +149,6 @@ def _aftermath(job: Supervisor, failure: Finding | None) -> tuple[Finding | None
 
 
 def _is_the_same_everywhere(job: Supervisor) -> bool:
-    """Unwatched, calls are not counted; a typo at least stops every rank at the same line."""
+    """Where this torch does not let calls be counted, a typo at least stops every rank at the same line."""
     failures = [done.failure for done in job.finished.values()]
     return len({(failure.headline, failure.place) if failure else None for failure in failures}) == 1

@@ -22,6 +22,8 @@ class Setup:
     path: list[str]
     default_dtype: torch.dtype
     authkey: bytes
+    argv: list[str]
+    is_live: bool
 
 
 @dataclass
@@ -33,7 +35,16 @@ class Job:
 
 @dataclass
 class Started:
+    """Sent before the function is unpacked, which may hang, and again before it is called."""
+
     at: float
+
+
+@dataclass
+class Unwatched:
+    """This torch lacks something that watching needs."""
+
+    reason: str
 
 
 @dataclass

@@ -64,7 +64,7 @@ def _is_shared(value: Any) -> bool:
         return any(map(_is_shared, [*value.parameters(), *value.buffers()]))
     if isinstance(value, torch.Tensor):
         return value.is_cpu and value.layout == torch.strided and value.is_shared()
-    return type(value).__module__ in ("multiprocessing.synchronize", "multiprocessing.queues")
+    return type(value).__module__ in [f"multiprocessing.{name}" for name in ("synchronize", "queues", "sharedctypes")]
 
 
 class _StandIn:

@@ -9,6 +9,7 @@ import io
 import multiprocessing
 import multiprocessing.queues
 import os
+import resource
 import signal
 import sys
 import threading
@@ -21,12 +22,12 @@ import torch
 import torch.distributed as dist
 
 from labkit.watch import private
-from labkit.watch.failures import capture
+from labkit.watch.failures import capture, is_a_return
 from labkit.watch.recorder import Recorder
 from labkit.watch.status import take_status
 from labkit.world import namespaces, rendezvous
 from labkit.world.culprit import pack_or_explain
-from labkit.world.messages import Finished, Job, Setup, Started, Stopped
+from labkit.world.messages import Finished, Job, Setup, Started, Stopped, Unwatched
 from labkit.world.shipping import unpack
 from labkit.world.wire import Wire, close_all
 
@@ -54,14 +55,13 @@ def main(jobs_fd: int, probes_fd: int, stdout: int, stderr: int) -> None:
         setup, (memory,) = jobs.receive()
         threading.Thread(target=_answer, args=(probes, setup.rank), name="labkit", daemon=True).start()
         _adopt(setup)
-        unwatched_because = private.install() if setup.options.watch else None
-        if not setup.options.watch:
-            private.uninstall()
         rendezvous.join(setup)
-        if unwatched_because:
-            jobs.send(unwatched_because)
-        elif setup.options.watch:
-            _start_watching(setup, memory, jobs)
+        if not setup.options.watch and not setup.is_live:
+            private.uninstall()
+        elif lacking := private.install():
+            jobs.send(Unwatched(lacking))
+        else:
+            _start_recording(setup, memory, jobs)
         while True:
             _run(*jobs.receive(), jobs=jobs, exit_is_clean=setup.options.backend is None)
     except (EOFError, ConnectionError):
@@ -83,12 +83,13 @@ def _redirect_output(stdout: int, stderr: int) -> None:
 def _adopt(setup: Setup) -> None:
     global _device
     stacks = os.open(f"{setup.scratch}/stack-{setup.rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # leave no core file
     faulthandler.enable(stacks)
     faulthandler.register(DUMP_STACK, stacks)
     os.environ.clear()
     os.environ.update(setup.environ)
     os.chdir(setup.cwd)
-    sys.path[:] = setup.path
+    sys.path[:], sys.argv[:] = setup.path, setup.argv
     sys.path_importer_cache.clear()
     sys.modules["__main__"] = types.ModuleType("__main__")
     atexit._clear()
@@ -97,7 +98,9 @@ def _adopt(setup: Setup) -> None:
     torch.set_default_dtype(setup.default_dtype)
     torch.default_generator.seed()  # or every fork would draw the same numbers
     np.random.seed()
-    multiprocessing.set_start_method("fork", force=True)  # loader workers cannot import a cell's Dataset
+    # Loader workers cannot import a cell's Dataset. This sets only the default: a script may still choose its own.
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
     multiprocessing.current_process().authkey = setup.authkey
     multiprocessing.current_process()._config["tempdir"] = setup.scratch  # type: ignore[attr-defined]
     _device = torch.device(setup.options.devices[setup.rank])
@@ -105,10 +108,9 @@ def _adopt(setup: Setup) -> None:
         torch.cuda.set_device(_device)
 
 
-def _start_watching(setup: Setup, memory: int, jobs: Wire) -> None:
-    private.recorder = Recorder(
-        memory, setup.rank, lambda call: jobs.send(Stopped(call)), setup.options.drift_every_step
-    )
+def _start_recording(setup: Setup, memory: int, jobs: Wire) -> None:
+    on_mismatch = (lambda call: jobs.send(Stopped(call))) if setup.options.watch else None
+    private.recorder = Recorder(memory, setup.rank, on_mismatch, setup.options.drift_every_step)
     os.register_at_fork(after_in_child=lambda: setattr(private, "recorder", None))
 
 
@@ -138,6 +140,7 @@ def _run(job: Job, parcel: list[int], jobs: Wire, exit_is_clean: bool) -> None:
         if recorder:
             recorder.journal.clear(time.monotonic())
             recorder.replicas.let_go()
+        jobs.send(Started(time.monotonic()))
         with namespaces.ranks_variables_win():
             fn, args = unpack(parcel)
         jobs.send(Started(time.monotonic()))
@@ -146,7 +149,7 @@ def _run(job: Job, parcel: list[int], jobs: Wire, exit_is_clean: bool) -> None:
         except SystemExit as error:
             if not exit_is_clean or error.code not in (0, None):
                 raise
-            finished.clean_exit = capture(error)
+            finished.clean_exit = None if is_a_return(error) else capture(error)
         if os.getpid() != pid:  # the user forked, and the child has returned here
             os._exit(0)
         if _device.type == "cuda":

@@ -4,6 +4,7 @@ A parcel is a list of descriptors: an anonymous file with the pickle, then those
 """
 
 import contextlib
+import ctypes
 import linecache
 import mmap
 import multiprocessing.context
@@ -24,6 +25,8 @@ from labkit.watch.sites import is_users
 from labkit.world import namespaces, storages
 from labkit.world.wire import anonymous_file, close_all
 
+_BY_DESCRIPTOR = ("multiprocessing.connection", "multiprocessing.heap")  # pipes, and the memory behind a Value
+_C_DATA = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # in the notebook's process
 _received_classes: dict[type, int] = {}  # in a rank
 
@@ -69,11 +72,13 @@ class _Packer(cloudpickle.Pickler):
             return storages.reduce_untyped(value, self._to_ranks, lambda fd: _Attached(self.duplicate_for_child(fd)))
         if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
             return storages.reduce_with_grad(value)
+        if value is torch._utils._rebuild_tensor_v3:
+            return _same, (storages.rebuild_from_untyped,)
         if kind is types.CodeType:
             return self._reduce_code(value)
         if kind is DistributedDataParallel and not self._to_ranks:
             return _same, (value.module,)  # the wrapper means nothing without its process group
-        if kind.__module__ == "multiprocessing.connection":
+        if kind.__module__ in _BY_DESCRIPTOR or (isinstance(value, _C_DATA) and hasattr(value, "_wrapper")):
             return ForkingPickler._extra_reducers.get(kind, lambda _: NotImplemented)(value)  # type: ignore[attr-defined]
         if isinstance(value, type) and value in _received_classes and not self._to_ranks:
             return _sent_class, (_received_classes[value],)  # a copy would overwrite the original's methods
@@ -126,7 +131,8 @@ def unpack(fds: list[int]) -> Any:
     finally:
         close_all(fds)
     for module, variables in shared_globals.items():
-        vars(sys.modules[module]).update(variables)
+        if module in sys.modules:  # a lambda or a closure brings its own globals, and imports nothing
+            vars(sys.modules[module]).update(variables)
     for name, lines in sources.items():
         remember_source(name, lines)
     for token, cls in classes:

@@ -41,6 +41,11 @@ def reduce_with_grad(tensor: torch.Tensor) -> tuple:
     return rebuild, arguments, tensor.grad, None, None, _set_grad
 
 
+def rebuild_from_untyped(storage: torch.UntypedStorage, *arguments: Any) -> torch.Tensor:
+    """For newer dtypes, such as uint16 and float8, torch pickles an untyped storage and expects a typed one back."""
+    return torch._utils._rebuild_tensor_v3(_typed(storage, torch.uint8), *arguments)
+
+
 def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 

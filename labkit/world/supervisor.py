@@ -15,7 +15,7 @@ from labkit.watch.replicas import Block
 from labkit.watch.sites import Place
 from labkit.watch.status import Status
 from labkit.world.crew import Crew
-from labkit.world.messages import Finished, Job, Started, Stopped
+from labkit.world.messages import Finished, Job, Started, Stopped, Unwatched
 from labkit.world.rank import DUMP_STACK
 from labkit.world.relay import Relay
 from labkit.world.wire import Wire, close_all
@@ -79,8 +79,10 @@ class Supervisor:
             self.stopped.append(message.call)
         elif isinstance(message, Finished):
             self.finished[rank], self.parcels[rank] = message, fds
-        else:
-            _say_unwatched(message)
+        elif isinstance(message, Unwatched):
+            self.crew.counts_calls = False
+            if self.crew.options.watch:
+                _say_unwatched(message.reason)
 
     def _hear_answer(self, rank: int) -> None:
         self._answers[rank], _ = self.crew.ranks[rank].probes.receive()
@@ -106,22 +108,25 @@ class Supervisor:
 
     def _ask(self, ranks: Sequence[int], question: Block | None, seconds: float, give_up: Callable[[], object]) -> dict:
         """A rank that is stopped, or holds the GIL, does not answer."""
-        asked = [rank for rank in ranks if not self.crew.ranks[rank].is_probed and rank not in self.died]
-        self._answers.clear()
-        for rank in asked:
-            with contextlib.suppress(ConnectionError):
-                self.crew.ranks[rank].probes.send(question)
-                self.crew.ranks[rank].is_probed = True
-        self.listen_until(
-            lambda: give_up() or all(rank in self._answers or rank in self.died for rank in asked), seconds
-        )
-        return {rank: self._answers[rank] for rank in asked if self._answers.get(rank) is not None}
+        asked: set[int] = set()
+
+        def all_answered() -> bool:
+            for index, rank in ((index, self.crew.ranks[index]) for index in ranks if index not in asked):
+                if not rank.is_probed:  # or else its answer to an older question comes first
+                    asked.add(index)
+                    self._answers.pop(index, None)
+                    rank.is_probed = True
+                    with contextlib.suppress(ConnectionError):
+                        rank.probes.send(question)
+            return all(index in self.died or not self.crew.ranks[index].is_probed for index in ranks)
+
+        self.listen_until(lambda: all_answered() or give_up(), seconds)
+        return {rank: self._answers[rank] for rank in sorted(asked) if self._answers.get(rank) is not None}
 
     def statuses(self, seconds: float = 1.0, give_up: Callable[[], object] = bool) -> dict[int, Status]:
         return self._ask(range(len(self.crew.ranks)), None, seconds, give_up)
 
     def fetch(self, rank: int, block: Block) -> Any:
-        self.listen_until(lambda: not self.crew.ranks[rank].is_probed, 30)
         return self._ask([rank], block, 30, bool).get(rank)
 
     def dump_place(self, rank: int) -> Place | None:
@@ -130,15 +135,15 @@ class Supervisor:
         self.listen_until(lambda: self.crew.dumped_place(rank), 0.3)
         return self.crew.dumped_place(rank)
 
-    def calls_made(self) -> list[int]:
-        return [self.crew.ranks[rank].journal.calls_made() for rank in self.addressed]
+    def calls_made(self) -> dict[int, int]:
+        return {rank: self.crew.ranks[rank].journal.calls_made() for rank in self.running}
 
     def record(self) -> Record:
         now = time.monotonic()
         return Record(
-            {rank: self.crew.ranks[rank].journal.read() for rank in sorted(self.started)},
+            {rank: self.crew.ranks[rank].journal.read() for rank in sorted(self.started) if self.crew.is_watched},
             {rank: (at, self.finished[rank].at if rank in self.finished else now) for rank, at in self.started.items()},
-            self.crew.options.watch,
+            self.crew.is_watched,
         )
 
     def close(self) -> None:
