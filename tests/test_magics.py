@@ -1,0 +1,118 @@
+"""%%ranks and World in a real kernel."""
+
+import pytest
+from helpers import alive
+
+
+@pytest.fixture
+def notebook(kernel):
+    kernel.run("world = labkit.World(ranks=2, timeout=60)")
+    kernel.run("%%ranks\nimport os, time, torch, torch.distributed as dist\nrank = dist.get_rank()")
+    yield kernel
+    kernel.run("world.close(); del world")
+
+
+def test_the_first_cell_starts_a_world(kernel):
+    output = kernel.run("%%ranks\nimport os\nos.environ['RANK']")
+    assert output.stdout == "[rank 0] '0'\n[rank 1] '1'\n"
+    assert kernel.value("world.ranks") == 2
+    kernel.run("world.close(); del world")
+
+
+def test_variables_stay_and_come_back(notebook):
+    notebook.run("%%ranks\nx = torch.tensor(rank + 1)\ndist.all_reduce(x)")
+    assert notebook.run("%%ranks 1\nx += 10\nx").stdout == "[rank 1] tensor(13)\n"
+    assert notebook.run("%%ranks\nx;").stdout == ""
+    assert notebook.value("[x.item() for x in world['x']]") == [3, 13]
+
+
+def test_a_class_made_on_the_ranks_comes_back(notebook):
+    notebook.run("%%ranks\nclass Scaled(torch.nn.Module):\n    def forward(self, x): return x * rank\nnet = Scaled()")
+    assert notebook.value("[net(5) for net in world['net']]") == [0, 5]
+
+
+def test_take_keeps_shared_tensors_shared(notebook):
+    notebook.run("shared, private = torch.zeros(2).share_memory_(), torch.zeros(2)\ndef double(x): return 2 * x")
+    notebook.run("%%ranks --take shared, private double\nshared[rank] = private[rank] = double(rank + 1)")
+    assert notebook.value("(shared.tolist(), private.tolist())") == (
+        [2, 4],
+        [0, 0],
+    )
+
+
+def test_a_function_gets_the_notebooks_latest_globals_but_the_ranks_own_variables(notebook):
+    notebook.run("rank, factor = 'notebook', 2\ndef scaled(): return rank * factor")
+    assert notebook.value("world.run(scaled).values") == [0, 2]
+    notebook.run("factor = 3")
+    assert notebook.value("world.run(scaled).values") == [0, 3]
+
+
+def test_figures_and_rich_values_come_under_their_label(notebook):
+    cell = """
+        %%ranks 1
+        import matplotlib.pyplot as plt
+        class Rich:
+            def _repr_html_(self): return "<b>rich</b>"
+        plt.plot([1, 2])
+        plt.show()
+        Rich()
+    """
+    output = notebook.run(cell)
+    assert output.stdout == "[rank 1]\n[rank 1]\n"
+    assert output.displays[0]["text/html"] == "<b>rich</b>" and output.displays[1]["image/png"].startswith("iVBOR")
+    notebook.attempt("%%ranks 1\nplt.plot([1, 2])\ntypo")
+    assert notebook.run("%%ranks 1\npass").displays == []
+
+
+def test_a_typo_keeps_the_variables(notebook):
+    output = notebook.attempt("%%ranks\nfine = 1\nprint(rnak)")
+    assert output.error == "WorldError" and "Ranks 0 and 1 raised NameError" in output.traceback
+    assert "Cell In[" in output.traceback and "line 3   print(rnak)" in output.traceback
+    assert notebook.attempt("%%ranks\nif rank").error == "SyntaxError"
+    assert notebook.value("world['fine']") == [1, 1]
+
+
+def test_a_finding_is_shown_and_its_result_stored(notebook):
+    output = notebook.run("%%ranks --expect mismatch --result failed\ndist.all_reduce(torch.ones(1 + rank))")
+    (report,) = output.displays
+    assert "line 2" in report["text/html"] and "variables are gone" in report["text/plain"]
+    assert "image/png" in notebook.run("failed.timeline()").displays[0]
+    assert "NameError" in notebook.attempt("%%ranks\nrank").traceback
+
+
+@pytest.mark.parametrize("watch", [True, False])
+def test_an_interrupted_call_never_pairs_with_the_next_cells(notebook, watch):
+    notebook.run(f"world = labkit.World(watch={watch})")
+    notebook.run("%%ranks\nimport os, time, torch, torch.distributed as dist\npid = os.getpid()")
+    pids = notebook.value("world['pid']")
+    cell = """
+        %%ranks
+        if dist.get_rank() == 0:
+            work = dist.all_reduce(torch.tensor(100.0), async_op=True)
+            print("in flight")
+            work.wait()
+        time.sleep(600)
+    """
+    notebook.start(cell)
+    notebook.wait(until="in flight")
+    notebook.interrupt()
+    output = notebook.wait()
+    assert output.error == "KeyboardInterrupt" and "variables are gone" in output.stderr and not alive(pids)
+    output = notebook.run("%%ranks\nimport torch\ntorch.distributed.all_reduce(x := torch.tensor(1.0))\nx.item()")
+    assert output.stdout == "[rank 0] 2.0\n[rank 1] 2.0\n"
+
+
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("first", "Expected rank numbers"),
+        ("7", "This world has ranks 0 and 1"),
+        ("--take absent", "no variable 'absent'"),
+        ("--expect hang", "Unknown kind"),
+        ("--rank 0", "unrecognized arguments"),
+    ],
+)
+def test_bad_options_leave_the_world_alone(notebook, line, words):
+    output = notebook.attempt(f"%%ranks {line}\nrank = None")
+    assert words in output.stderr + output.traceback
+    assert notebook.value("world['rank']") == [0, 1]

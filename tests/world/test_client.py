@@ -1,0 +1,70 @@
+"""Fork servers other than the usual one."""
+
+import multiprocessing
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import diagnose, healthy, ship_by_value
+
+import labkit
+from labkit.world import client, supervisor
+
+ship_by_value(__name__)
+
+
+@pytest.fixture
+def own_server(monkeypatch):
+    monkeypatch.setattr(client, "_servers", {})
+    yield
+    client.stop_servers()
+
+
+def test_fresh_interpreters_in_place_of_forks(own_server, monkeypatch):
+    monkeypatch.setenv("LABKIT_START_METHOD", "spawn")
+    shared, count = torch.zeros(2).share_memory_(), multiprocessing.get_context("spawn").Value("i")
+
+    def main():
+        with count.get_lock():
+            count.value += 1
+        shared[dist.get_rank()] = 1
+        return sys.orig_argv[-1].startswith("from labkit.world.rank")
+
+    with labkit.World() as world:
+        assert world.run(main).values == [True, True]
+        assert shared.tolist() == [1, 1] and count.value == 2
+        diagnose("deadlock", lambda: dist.get_rank() or dist.barrier(), launch=world.run)
+
+
+def test_an_unknown_start_method(monkeypatch):
+    monkeypatch.setenv("LABKIT_START_METHOD", "thread")
+    with pytest.raises(ValueError, match="'fork' or 'spawn'"):
+        labkit.run(int)
+
+
+def test_a_server_that_cannot_start_says_why(own_server, monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('a broken install')")
+    monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
+    with pytest.raises(RuntimeError, match="(?s)did not start.*a broken install"):
+        labkit.run(int)
+
+
+def test_a_torch_that_lacks_a_private_name_runs_unwatched_and_says_so_once(own_server, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import torch\ndel torch.distributed.Work.unbox")
+    monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
+    supervisor._say_unwatched.cache_clear()
+
+    def total():
+        dist.all_reduce(value := torch.ones(1))
+        return value.item()
+
+    with pytest.warns(RuntimeWarning, match="runs unwatched.*unbox") as caught:
+        results = [labkit.run(total) for _ in range(2)]
+    assert len(caught) == 1
+    assert all(result.values == [2, 2] and "not watched" in repr(result) for result in results)
+
+    with labkit.World() as world:  # calls cannot be counted, so an error on one rank might have left one behind
+        assert "kept their" in diagnose("error", lambda: 1 / 0, launch=world.run).hint
+        assert "variables are gone" in diagnose("error", lambda: 1 / dist.get_rank(), launch=world.run).hint
+        assert healthy(total, launch=world.run) == [2, 2]
