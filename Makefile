@@ -17,7 +17,7 @@ $(READY): pyproject.toml
 	touch $(READY)
 
 lab: setup
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m jupyterlab --ip 127.0.0.1 notebooks/00_tour.ipynb
+	$(BIN)/python -m labkit lab notebooks
 
 lint: setup
 	$(BIN)/python -m ruff check .
@@ -33,3 +33,23 @@ test-notebooks: setup
 
 notebooks: setup
 	$(BIN)/python tools/execute_notebooks.py notebooks/*.ipynb
+
+exercises: setup
+	$(BIN)/python tools/make_exercises.py
+
+test-gpu: setup
+	$(BIN)/python -m pytest -m gpu -rs tests/gpu
+
+test-browser: setup
+	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		{ echo 'Chromium is missing. On Debian: apt-get install chromium'; exit 1; }
+	$(BIN)/python -m pip install --quiet --editable '.[browser]'
+	$(BIN)/python -m pytest tests/browser
+
+endurance: setup
+	$(BIN)/python -m pytest tests/endurance
+	for round in 1 2 3 4 5; do $(BIN)/python -m pytest -q $(NBVAL) notebooks || exit 1; done
+	taskset -c 0 $(BIN)/python -m pytest -q $(NBVAL) notebooks
+
+bench: setup
+	$(BIN)/python benchmarks/run_all.py

@@ -16,6 +16,7 @@ dependencies:
   - psutil>=5.9
   - scikit-learn>=1.4
   - tqdm>=4.66
+  - hatchling>=1.24
   - hypothesis>=6.100
   - nbval>=0.11
   - pytest>=8

@@ -6,11 +6,16 @@ from typing import Any
 if sys.platform == "win32":
     raise ImportError("labkit needs Unix processes and sockets. On Windows, install it inside WSL 2.")
 
-from labkit import tasks
+from labkit import strategies, tasks, widgets
+from labkit.training.api import compare, train
+from labkit.training.comparison import Comparison
+from labkit.training.job import Job
+from labkit.training.run import Run
 from labkit.training.task import Task
 from labkit.watch.drift import replica_distance
 from labkit.watch.findings import Finding, Site
 from labkit.watch.recorder import span
+from labkit.workshop.checking import Verdict, check
 from labkit.world.launch import run, spawn
 from labkit.world.live import World
 from labkit.world.rank import device
@@ -19,12 +24,18 @@ from labkit.world.result import Result, WorldError
 from labkit.world.table import shared_table
 
 __all__ = [
+    "Comparison",
     "Finding",
+    "Job",
     "Result",
+    "Run",
     "Site",
     "Task",
+    "Verdict",
     "World",
     "WorldError",
+    "check",
+    "compare",
     "device",
     "expect",
     "replica_distance",
@@ -32,7 +43,10 @@ __all__ = [
     "shared_table",
     "span",
     "spawn",
+    "strategies",
     "tasks",
+    "train",
+    "widgets",
 ]
 
 

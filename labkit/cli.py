@@ -5,9 +5,14 @@ import signal
 import sys
 from pathlib import Path
 
+from labkit import tasks
+from labkit.training.api import compare
+from labkit.workshop import doctor, lessons
 from labkit.world.launch import run_script
 from labkit.world.options import check_options, check_timeout
 from labkit.world.result import WorldError
+
+_TOUR = ["single", "hogwild", "allreduce", "ddp"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -40,6 +45,28 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--drift-every-step", action="store_true", help="compare DDP replicas after each optimizer step")
     run.add_argument("script", type=Path)
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+    lab = commands.add_parser("lab", help="copy the lessons and exercises to a folder, and open JupyterLab there")
+    lab.set_defaults(command=_lab)
+    lab.add_argument(
+        "folder", nargs="?", type=Path, default=Path("labkit-lessons"), metavar="DIR", help="default: %(default)s"
+    )
+    lab.add_argument("--copy-only", action="store_true", help="do not open JupyterLab")
+    lab.add_argument("--solutions", action="store_true", help="copy the exercises' answers too")
+
+    race = commands.add_parser(
+        "compare", help="compare strategies on the digits, as the tour does, and print the table"
+    )
+    race.set_defaults(command=_compare)
+    race.add_argument("--strategies", nargs="+", default=_TOUR, metavar="NAME", help=f"default: {' '.join(_TOUR)}")
+    race.add_argument("--ranks", type=int, default=2, help="default: %(default)s")
+    race.add_argument("--epochs", type=int, default=5, help="default: %(default)s")
+    race.add_argument("--seeds", type=int, default=3, help="how many (default: %(default)s)")
+    race.add_argument("--output", type=Path, metavar="FIGURE", help="save the figure, as .png, .svg or .pdf")
+
+    commands.add_parser("doctor", help="check this machine, and say how to mend what fails").set_defaults(
+        command=_doctor
+    )
     return parser
 
 
@@ -55,3 +82,36 @@ def _run(options: argparse.Namespace) -> int:
     for finding in result.findings:
         print(f"labkit: warning: {finding.kind}: {finding}", file=sys.stderr)
     return 0
+
+
+def _lab(options: argparse.Namespace) -> int:
+    copied, kept = lessons.copy_lessons(options.folder, options.solutions)
+    print(f"{options.folder}: {len(copied)} notebooks copied, {len(kept)} already there and left as they are.")
+    return 0 if options.copy_only else lessons.open_jupyter(options.folder)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    output = options.output
+    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--output must end in .png, .svg or .pdf; got {output}.")
+    if output and not output.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {output.parent} for the figure. Make it first.")
+    names = ",".join(options.strategies).replace(",", " ").split()
+    comparison = compare(
+        names, tasks.digits(), options.ranks, options.seeds, epochs=options.epochs, progress=sys.stderr.isatty()
+    )
+    print(comparison)
+    if output:
+        comparison.plot().savefig(output)
+    return 0
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    failed = False
+    for name, outcome in doctor.examine():
+        print(
+            f"{outcome.status:5}{name:15}{outcome.found}" + f"\n{'':20}{outcome.remedy}" * bool(outcome.remedy),
+            flush=True,
+        )
+        failed |= outcome.status == "FAIL"
+    return int(failed)

@@ -12,7 +12,7 @@ from labkit.world.options import whole_number
 _VALIDATION_ROWS = 360
 
 
-def digits(*, split: str = "random", hidden: int = 64, lr: float = 0.1) -> Task:
+def digits(*, split: str = "random", hidden: int = 64, lr: float = 0.3) -> Task:
     """A two-layer network under plain SGD. With `split="class"`, each rank sees only some of the ten digits."""
     from sklearn.datasets import load_digits
 

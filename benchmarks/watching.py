@@ -1,0 +1,45 @@
+"""What watching adds to a DDP step. Two live worlds take turns, one watched and one not."""
+
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from timing import Row
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import labkit
+
+
+def seconds_per_step(rows: int, steps: int) -> float:
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    x = torch.randn(rows, 64)
+    for step in range(-5, steps):
+        if step == 0:
+            dist.barrier()
+            start = time.perf_counter()
+        optimizer.zero_grad()
+        model(x).pow(2).mean().backward()
+        optimizer.step()
+    return (time.perf_counter() - start) / steps
+
+
+def measure() -> list[Row]:
+    results = []
+    with labkit.World(2, watch=False) as plain, labkit.World(2) as watched:
+
+        def step_of(world: labkit.World, rows: int) -> float:
+            return max(world.run(seconds_per_step, rows, 40).values)
+
+        sizes = {
+            rows: min(step_of(plain, rows) for _ in range(3)) for rows in (8, 128, 256, 512, 1024, 2048, 3072, 4096)
+        }
+        for wanted, target in ((0.005, "<= 1.10"), (0.002, "<= 1.15")):
+            rows = min(sizes, key=lambda rows: abs(sizes[rows] - wanted))
+            pairs = [(step_of(plain, rows), step_of(watched, rows)) for _ in range(41)]
+            base = statistics.median(alone for alone, _ in pairs)
+            ratio = statistics.median(seen / alone for alone, seen in pairs)
+            results.append((f"a watched DDP step over an unwatched one ({base * 1e3:.1f} ms)", ratio, target))
+    return results

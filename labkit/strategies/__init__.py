@@ -1,0 +1,11 @@
+"""The built-in strategies. Each is a plain function of one Job, and repeats the loop so that it reads on its own."""
+
+from labkit.strategies.allreduce import allreduce
+from labkit.strategies.ddp import ddp
+from labkit.strategies.hogwild import hogwild
+from labkit.strategies.local_sgd import local_sgd
+from labkit.strategies.queue import queue
+from labkit.strategies.shared_grads import shared_grads
+from labkit.strategies.single import single
+
+__all__ = ["allreduce", "ddp", "hogwild", "local_sgd", "queue", "shared_grads", "single"]

@@ -1,0 +1,18 @@
+"""Every rank has a replica, and the gradients are averaged by hand: one all_reduce per tensor, after backward."""
+
+import torch.distributed as dist
+
+from labkit.training.job import Job
+
+
+def allreduce(job: Job) -> None:
+    model = job.model
+    optimizer = job.optimizer(model.parameters())
+    for x, y in job.batches:
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= job.ranks
+        optimizer.step()

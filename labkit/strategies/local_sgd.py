@@ -1,0 +1,28 @@
+"""Every rank trains its own replica, and the weights are averaged only every few steps."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from labkit.training.job import Job
+
+
+def local_sgd(job: Job, every: int = 10) -> None:
+    model = job.model
+    optimizer = job.optimizer(model.parameters())
+    for x, y in job.batches:
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        optimizer.step()
+        if job.step % every == 0:
+            _average(model, job.ranks)
+    if job.step % every:
+        _average(model, job.ranks)
+
+
+@torch.no_grad()
+def _average(model: nn.Module, ranks: int) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            dist.all_reduce(parameter)
+            parameter.div_(ranks)

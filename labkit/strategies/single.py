@@ -1,0 +1,12 @@
+"""One process takes every batch whole: the yardstick for the others."""
+
+from labkit.training.job import Job
+
+
+def single(job: Job) -> None:
+    model = job.model
+    optimizer = job.optimizer(model.parameters())
+    for x, y in job.batches:
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        optimizer.step()

@@ -1,0 +1,129 @@
+"""Check that this machine can run the lessons, and say how to mend it if not."""
+
+import importlib.metadata
+import platform
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from labkit.world.client import start_method
+from labkit.world.launch import run
+from labkit.world.options import gpus_for_nccl, usable_cores
+from labkit.world.result import WorldError
+from labkit.world.table import shared_table
+
+TESTED_TORCH = (2, 11), (2, 14)
+_NEEDED = ("jupyterlab", "ipywidgets", "matplotlib", "pandas", "scikit-learn", "gymnasium", "cloudpickle", "tqdm")
+_REINSTALL = "From labkit's folder, run: python -m pip install ."
+
+
+class Outcome(NamedTuple):
+    status: str  # ok, warn or FAIL
+    found: str
+    remedy: str = ""
+
+
+def examine() -> Iterator[tuple[str, Outcome]]:
+    checks: dict[str, Callable[[], Outcome]] = {
+        **{"versions": _versions, "packages": _packages, "cores": _cores, "memory": _memory},
+        **{"shared memory": _shared_memory, "GPUs": _gpus, "2 ranks": _two_ranks, "watching": _watching},
+    }
+    for name, check in checks.items():
+        try:
+            yield name, check()
+        except Exception as error:
+            remedy = (
+                "If that names no fix, check that the loopback interface is up and TMPDIR is writable, and try "
+                "LABKIT_START_METHOD=spawn."
+            )
+            yield name, Outcome("FAIL", f"{type(error).__name__}: {error}", remedy)
+
+
+def _versions() -> Outcome:
+    found = f"Python {platform.python_version()}, torch {torch.__version__}, {platform.system()}"
+    if not (dist.is_available() and dist.is_gloo_available()):
+        return Outcome(
+            "FAIL", f"{found}, without gloo", "Install an official build: python -m pip install torch==2.13.0"
+        )
+    if not TESTED_TORCH[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED_TORCH[1]:
+        return Outcome("warn", f"{found}: untested", "If anything fails: python -m pip install torch==2.13.0")
+    return Outcome("ok", found)
+
+
+def _packages() -> Outcome:
+    missing = [name for name in _NEEDED if not any(importlib.metadata.distributions(name=name))]
+    if missing:
+        return Outcome("FAIL", f"missing: {', '.join(missing)}", _REINSTALL)
+    return Outcome("ok", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _NEEDED[:3]))
+
+
+def _cores() -> Outcome:
+    if (cores := usable_cores()) < 2:
+        return Outcome("warn", "1 usable core", "The lessons run, but show no speed-up. Give this machine 2 or more.")
+    return Outcome("ok", f"{cores} usable cores")
+
+
+def _memory() -> Outcome:
+    free = psutil.virtual_memory().available / 1e9
+    if free < 2:
+        return Outcome("warn", f"{free:.1f} GB free", "Some lessons need 2 GB. Close other programs and old kernels.")
+    return Outcome("ok", f"{free:.1f} GB free")
+
+
+def _shared_memory() -> Outcome:
+    torch.zeros(1024).share_memory_()
+    if platform.system() != "Linux":
+        return Outcome("ok", "share_memory_() works")
+    free = shutil.disk_usage("/dev/shm").free / 1e6
+    if free < 256:
+        remedy = "share_memory_() on a large model may fail. In Docker, pass --shm-size=2g."
+        return Outcome("warn", f"{free:,.0f} MB free in /dev/shm", remedy)
+    return Outcome("ok", f"{free:,.0f} MB free in /dev/shm")
+
+
+def _gpus() -> Outcome:
+    if gpus := torch.cuda.device_count():
+        return Outcome("ok", f"{gpus} found, {gpus_for_nccl()} usable with NCCL")
+    if shutil.which("nvidia-smi"):
+        remedy = "The lessons need none. To use one, install a CUDA build of torch that suits the driver."
+        return Outcome("warn", "there is an NVIDIA driver, but torch sees no GPU", remedy)
+    return Outcome("ok", "none; the lessons run on the CPU")
+
+
+def _two_ranks() -> Outcome:
+    table = shared_table(2, 1)
+    run(_add_up, table, timeout=60)
+    started = time.monotonic()
+    sums = run(_add_up, table, timeout=60).values
+    seconds = time.monotonic() - started
+    if sums != [3.0, 3.0] or table.tolist() != [[3.0], [3.0]]:
+        return Outcome("FAIL", f"all_reduce gave {sums}, and shared memory holds {table.tolist()}", _REINSTALL)
+    return Outcome("ok", f"all_reduce and shared memory work; a launch by {start_method()} takes {seconds:.2f} s")
+
+
+def _watching() -> Outcome:
+    if not len(run(dist.barrier, timeout=60).calls):
+        return Outcome("warn", "calls are not seen, so hangs get no diagnosis", "python -m pip install torch==2.13.0")
+    try:
+        run(_disagree, timeout=60)
+    except WorldError as error:
+        if error.finding.kind != "mismatch":
+            raise
+        return Outcome("ok", "a planted mismatch was caught")
+    return Outcome("FAIL", "a planted mismatch was missed", "python -m pip install torch==2.13.0")
+
+
+def _add_up(table: torch.Tensor) -> float:
+    value = torch.tensor([dist.get_rank() + 1.0])
+    dist.all_reduce(value)
+    table[dist.get_rank()] = value
+    return value.item()
+
+
+def _disagree() -> None:
+    dist.all_reduce(torch.zeros(1 + dist.get_rank()))

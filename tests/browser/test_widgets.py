@@ -1,0 +1,122 @@
+"""The widgets in real JupyterLab, in headless Chromium. Screenshots go to build/screenshots."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+SCREENSHOTS = Path(__file__).parents[2] / "build" / "screenshots"
+CELLS = [
+    "%load_ext labkit\nimport labkit, torch.distributed as dist\nlabkit.widgets.strategies()",
+    "labkit.widgets.collectives()",
+    "labkit.run(lambda: [dist.barrier() for _ in range(20)]).zoom()",
+    "def only_rank_0():\n    if dist.get_rank() == 0:\n        dist.barrier()  # <img src=x> $a$\n"
+    "with labkit.expect('deadlock'):\n    labkit.run(only_rank_0)",
+]
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--no-pings", "--no-proxy-server"]
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    home, folder = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("lessons")
+    settings = {
+        "ServerApp": {"port": 0, "open_browser": False},
+        "LabApp": {"expose_app_in_browser": True, "open_browser": False, "news_url": None},
+    }
+    (home / "jupyter_server_config.json").write_text(json.dumps(settings))
+    places = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"]
+    environ = os.environ | dict.fromkeys(places, str(home))
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS))), folder / "test.ipynb")
+    with subprocess.Popen([sys.executable, "-m", "labkit", "lab", str(folder)], env=environ) as server:
+        try:
+            announcement = home / f"jpserver-{server.pid}.json"
+            while not (announcement.exists() and announcement.read_text().endswith("}")):
+                assert server.poll() is None, "JupyterLab did not start"
+                time.sleep(0.1)
+            yield json.loads(announcement.read_text())
+        finally:
+            server.terminate()
+
+
+@pytest.fixture(scope="module")
+def page(lab):
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    assert chromium, "Chromium is not on the PATH. On Debian: apt-get install chromium"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page = browser.new_page(viewport={"width": 1400, "height": 2700})
+        page.set_default_timeout(120_000)
+        page.goto(f"{lab['url']}?token={lab['token']}")
+        expect(page.get_by_role("heading", name="A tour of labkit")).to_be_visible()
+        command(page, "docmanager:open", path="test.ipynb", kernel={"name": "python3"})
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
+        command(page, "notebook:run-all-cells")
+        yield page
+        browser.close()
+
+
+def command(page, name, **arguments):
+    page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args); }", [name, arguments])
+
+
+def output_of(page, index):
+    return page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell").nth(index).locator(".jp-OutputArea")
+
+
+def changes_its_figure(output, action):
+    image = output.locator("img")
+    before = image.get_attribute("src") or ""
+    action()
+    expect(image).not_to_have_attribute("src", before)
+    expect(image).to_be_visible()
+    expect(image).not_to_have_js_property("naturalWidth", 0)
+
+
+def test_the_strategy_explorer(page):
+    output = output_of(page, 0)
+    run = output.get_by_role("button", name="Run")
+    output.get_by_label("ddp").uncheck()
+    output.get_by_label("local_sgd").check()
+    changes_its_figure(output, run.click)
+    expect(output.locator("table")).to_contain_text("local_sgd")
+    expect(output.locator("table")).not_to_contain_text("ddp")
+
+    output.get_by_label("evaluate").select_option("dedicated")
+    run.click()
+    expect(output).to_contain_text("replica of its own")
+    output.get_by_label("evaluate").select_option("pause")
+    changes_its_figure(output, run.click)
+    expect(output.locator("table")).to_contain_text("idle_seconds")
+
+
+def test_the_collective_explorer(page):
+    output = output_of(page, 1)
+    run = output.get_by_role("button", name="Run")
+    changes_its_figure(output, run.click)
+    expect(run).to_be_enabled()
+    output.get_by_label("collective").select_option("all_to_all")
+    changes_its_figure(output, run.click)
+
+
+def test_zooming_into_a_timeline(page):
+    output = output_of(page, 2)
+    expect(output.locator("img")).to_be_visible()
+    changes_its_figure(output, output.locator(".noUi-base").click)
+
+
+@pytest.mark.parametrize("theme", ["Light", "Dark"])
+def test_a_finding_is_text_in_either_theme(page, theme):
+    command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    expect(output_of(page, 3)).to_contain_text("dist.barrier()  # <img src=x> $a$")
+    expect(output_of(page, 3).locator("img")).to_have_count(0)
+    page.screenshot(path=SCREENSHOTS / f"{theme.lower()}.png")

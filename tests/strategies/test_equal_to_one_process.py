@@ -1,0 +1,63 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import ADAM, MOMENTUM, SGD, Awkward, dataset, distance, one_process, small_task, train
+from torch import nn
+
+AVERAGING = ["allreduce", "ddp", "shared_grads", "queue"]
+
+
+@pytest.mark.parametrize("strategy", ["single", *AVERAGING])
+@pytest.mark.parametrize("optimizer", [MOMENTUM, ADAM], ids=["momentum", "adam"])
+def test_uneven_shards_and_a_last_batch_of_one_row(strategy, optimizer):
+    task = small_task(rows=22, optimizer=optimizer)
+    run = train(strategy, task, ranks=3)
+    assert distance(run.model, one_process(task, 2, 7)) < 1e-5
+    assert run.samples == 44 and not run.findings
+    assert run.model.first.weight is run.model.second.weight
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    strategy=st.sampled_from([*AVERAGING, "local_sgd"]),
+    rows=st.integers(1, 20),
+    batch_size=st.integers(1, 24),
+    ranks=st.integers(1, 4),
+    seed=st.integers(0, 99),
+    by_class=st.booleans(),
+)
+def test_any_sizes(strategy, rows, batch_size, ranks, seed, by_class):
+    task = small_task(rows, split_by=dataset(rows).tensors[1] if by_class else None)
+    options = {"every": 1} if strategy == "local_sgd" else {}
+    run = train(strategy, task, ranks=ranks, batch_size=batch_size, seed=seed, **options)
+    assert distance(run.model, one_process(task, 2, batch_size, seed)) < 1e-5
+
+
+@pytest.mark.parametrize("strategy", AVERAGING)
+def test_a_parameter_that_is_never_used_is_never_decayed(strategy):
+    def with_spare():
+        model = Awkward()
+        model.spare = nn.Parameter(torch.ones(2))
+        return model
+
+    task = small_task(model=with_spare, optimizer=MOMENTUM)
+    run = train(strategy, task, **({"find_unused_parameters": True} if strategy == "ddp" else {}))
+    assert run.model.spare.tolist() == [1, 1]
+    assert distance(run.model, one_process(task, 2, 7)) < 1e-5
+
+
+def test_local_sgd_is_separate_training_and_then_a_mean():
+    x, y = dataset(8).tensors
+    halves = torch.tensor([0] * 4 + [1] * 4)
+    run = train("local_sgd", small_task(8, split_by=halves), epochs=3, batch_size=8, every=100)
+    replicas = []
+    for half in (0, 1):
+        torch.manual_seed(0)
+        replicas.append(model := Awkward())
+        for _ in range(3):
+            model.zero_grad()
+            nn.functional.cross_entropy(model(x[halves == half]), y[halves == half]).backward()
+            SGD(model.parameters()).step()
+    for got, first, second in zip(*(model.parameters() for model in (run.model, *replicas))):
+        torch.testing.assert_close(got, (first + second) / 2)

@@ -1,0 +1,60 @@
+import pytest
+from oracle import small_task
+
+import labkit
+from labkit.widgets._collectives import before_and_after
+
+
+def control(widget, description):
+    if getattr(widget, "description", None) == description:
+        return widget
+    return next(filter(None, (control(child, description) for child in getattr(widget, "children", ()))), None)
+
+
+def press_run(panel):
+    control(panel, "Run").click()
+    assert not control(panel, "Run").disabled
+    *_, image, message = panel.children
+    return bytes(image.value), message.value
+
+
+def test_curves_grow_and_then_the_comparison_appears():
+    explorer = labkit.widgets.strategies(small_task(200))
+    images = []
+    explorer.children[-2].observe(lambda change: images.append(change.new), "value")
+    control(explorer, "epochs").value = 2
+    control(explorer, "slow rank (ms)").value = 1
+    image, table = press_run(explorer)
+    assert image.startswith(b"\x89PNG") and len(images) > 1
+    assert "hogwild" in table and "rank 1 slowed by 1 ms" in table
+
+
+def test_errors_are_shown_in_place_as_text():
+    explorer = labkit.widgets.strategies(small_task(loss=lambda *_: int("<b>")))
+    assert "&lt;b&gt;" in press_run(explorer)[1]
+    control(explorer, "evaluate").value = "dedicated"
+    assert "replica of its own" in press_run(explorer)[1]
+
+
+def test_the_collective_explorer_draws_what_is_chosen():
+    explorer = labkit.widgets.collectives()
+    first, _ = press_run(explorer)
+    control(explorer, "collective").value = "gather"
+    assert press_run(explorer)[0] != first and control(explorer, "reduce op").disabled
+
+
+@pytest.mark.parametrize(
+    ("name", "after"),
+    [
+        ("all_reduce", [[30, 32], [30, 32]]),
+        ("broadcast", [[20, 21], [20, 21]]),
+        ("reduce", [[], [30, 32]]),
+        ("all_gather", [[10, 11, 20, 21]] * 2),
+        ("gather", [[], [10, 11, 20, 21]]),
+        ("scatter", [[20], [21]]),
+        ("reduce_scatter", [[30], [32]]),
+        ("all_to_all", [[10, 20], [11, 21]]),
+    ],
+)
+def test_each_collective(name, after):
+    assert labkit.run(before_and_after, name, 1, "SUM").values == list(zip([[10, 11], [20, 21]], after))
