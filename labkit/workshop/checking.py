@@ -64,8 +64,8 @@ class Verdict:
 
 def check(name: str, fn: Callable[..., Any]) -> Verdict:
     """Try `fn` as the answer to the named exercise. A wrong answer gives a verdict, never an exception."""
-    from labkit.workshop.exercises import EXERCISES
     from labkit.workshop.exercises.attempt import Attempt, Mistake, NotAttempted
+    from labkit.workshop.exercises.catalogue import EXERCISES
 
     if not isinstance(name, str):
         raise TypeError(f"The exercise's name comes first, as in check('global-mean', fn); got {type(name).__name__}.")

@@ -1,7 +1,4 @@
-"""The exercises: their inputs, oracles, budgets and hints. The answers are in notebooks/solutions."""
+"""The exercises: their inputs, oracles, budgets and hints. The answers are in notebooks/solutions.
 
-from labkit.workshop.exercises import bugs, collectives, ddp, shared_memory
-
-EXERCISES = {
-    exercise.name: exercise for module in (shared_memory, collectives, ddp, bugs) for exercise in module.EXERCISES
-}
+Nothing is imported here, so that each rank loads only the module that its exercise is in.
+"""

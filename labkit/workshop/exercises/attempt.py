@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from labkit.watch.findings import RAISED, RETURNED, Finding, counted, listed
 from labkit.watch.recorder import span
+from labkit.watch.sites import is_users
 from labkit.world.launch import launch
 from labkit.world.options import check_options
 from labkit.world.result import Result
@@ -127,7 +128,7 @@ class Attempt:
         by_kind = (hint for key, hint in hints if key == finding.kind)
         hint = next(by_words, None) or next(by_kind, finding.hint)
         draw = functools.partial(self._result.timeline, title="Each rank's last calls")
-        shown = dataclasses.replace(finding, hint="")
+        shown = _for_the_learner(finding)
         raise Mistake(f"{self._trial}:", hint, shown, draw if finding.kind in ("mismatch", "deadlock") else None)
 
 
@@ -147,6 +148,13 @@ def _drive(fn: Callable[..., Any], driver: Callable[..., Any], inputs: Sequence[
 def _draw_answer(result: Result) -> "Figure":
     spans = result.spans[result.spans["name"] == _SPAN]
     return result.timeline(spans["start"].min(), spans["end"].max())
+
+
+def _for_the_learner(finding: Finding) -> Finding:
+    """Without its general hint, and without lines that belong to a driver, which the learner never sees."""
+    own = [site for site in finding.sites if is_users(site.filename) and site.filename != "<string>"]
+    others = {site.rank: site.doing for site in finding.sites if site not in own}
+    return dataclasses.replace(finding, hint="", sites=own, _others=others | finding._others)
 
 
 def _is_empty(fn: Callable[..., Any]) -> bool:

@@ -50,7 +50,7 @@ def descend(model: nn.Module, direction: Sequence[Any], lr: float) -> None:
     """By hand, because the first use of torch.optim would cost the notebook seconds of imports."""
     for parameter, part in zip(model.parameters(), direction):
         if part is not None:
-            parameter -= lr * part
+            parameter.sub_(part, alpha=lr)
 
 
 def same(got: Any, expected: Any) -> bool:

@@ -160,10 +160,10 @@ def _snapshot(attempt: Attempt) -> None:
 
 
 def _buffer_oracle(model: nn.Module, steps: list[list[Batch]], lr: float, keeps_gradient: bool = False) -> Tensors:
-    model, direction = copy.deepcopy(model), []
+    model, direction = copy.deepcopy(model), added(weights(model), times=0)
     for batches in steps:
         fresh = gradient(model, whole(batches))
-        direction = added(direction, fresh) if keeps_gradient and direction else fresh
+        direction = added(direction, fresh) if keeps_gradient else fresh
         descend(model, direction, lr)
     return weights(model)
 

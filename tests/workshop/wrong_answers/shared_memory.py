@@ -1,0 +1,154 @@
+"""Wrong answers to worksheet 1."""
+
+import copy
+import sys
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from workshop.wrong_answers.registry import variants, wrong
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each rank would import all of these
+
+
+@wrong("clip-weights", "new, private tensor")
+def rebinds_data(model, limit):
+    for p in model.parameters():
+        p.data = p.data.clamp(-limit, limit)
+
+
+@wrong("clip-weights", "Try clamp_()")
+def drops_the_result(model, limit):
+    for p in model.parameters():
+        p.clamp(-limit, limit)
+
+
+@wrong("clip-weights", "torch.no_grad()")
+def edits_a_leaf(model, limit):
+    for p in model.parameters():
+        p.clamp_(-limit, limit)
+
+
+@wrong("claim-batch", "from the read until after the write")
+def takes_no_lock(counter, lock):
+    counter += 1
+    return counter.item() - 1
+
+
+@wrong("claim-batch", "from the read until after the write")
+def locks_only_the_write(counter, lock):
+    number = counter.item()
+    with lock:
+        counter.fill_(number + 1)
+    return number
+
+
+@wrong("claim-batch", "inside the lock")
+def reads_after_the_lock(counter, lock):
+    with lock:
+        counter += 1
+    return counter.item() - 1
+
+
+@wrong("claim-batch", "Release the lock")
+def never_releases(counter, lock):
+    lock.acquire()
+    counter += 1
+    return counter.item() - 1
+
+
+@variants("hogwild-step", no_lock="reads and then writes", lock_all="update alone", no_zero_grad="zero_grad()")
+def _(model, loss_fn, x, y, lr, lock, mistake):
+    if mistake != "no_zero_grad":
+        model.zero_grad()
+    if mistake == "lock_all":
+        lock.acquire()
+    loss_fn(model(x), y).backward()
+    if mistake == "no_zero_grad":
+        lock.acquire()
+    for p in model.parameters():
+        p.data -= lr * p.grad
+    if mistake != "no_lock":
+        lock.release()
+
+
+@wrong("snapshot", "Clone each one")
+def returns_the_live_tensors(model, lock):
+    with lock:
+        return model.state_dict()
+
+
+@wrong("snapshot", "Hold the lock once")
+def clones_after_the_lock(model, lock):
+    with lock:
+        state = model.state_dict()
+    return {name: tensor.clone() for name, tensor in state.items()}
+
+
+@wrong("snapshot", "Hold the lock once")
+def locks_each_tensor(model, lock):
+    state = {}
+    for name, tensor in model.state_dict().items():
+        with lock:
+            state[name] = tensor.clone()
+    return state
+
+
+@wrong("snapshot", "Hold the lock once")
+def deep_copies_without_the_lock(model, lock):
+    return copy.deepcopy(model.state_dict())
+
+
+@wrong("snapshot", "Buffers")
+def leaves_out_buffers(model, lock):
+    with lock:
+        return {name: p.detach().clone() for name, p in model.named_parameters()}
+
+
+@variants(
+    "gradient-buffer",
+    no_lock="reads and then writes",
+    no_first_barrier="two barriers",
+    no_second_barrier="two barriers",
+    barrier_on_rank_0="Every rank must reach every barrier",
+    halves="one updates the model",
+    sums="factor of the world size",
+    never_zeroes="used again",
+)
+def _(model, buffers, x, y, lr, lock, mistake):
+    model.zero_grad()
+    F.mse_loss(model(x), y).backward()
+    if mistake != "no_lock":
+        lock.acquire()
+    for buffer, p in zip(buffers, model.parameters()):
+        buffer += p.grad
+    if mistake != "no_lock":
+        lock.release()
+    if mistake != "no_first_barrier":
+        dist.barrier()
+    if dist.get_rank() == 0:
+        for buffer, p in zip(buffers, model.parameters()):
+            p.data -= lr * buffer / {"halves": 2, "sums": 1}.get(mistake, dist.get_world_size())
+            if mistake != "never_zeroes":
+                buffer.zero_()
+    if mistake != "no_second_barrier" and (mistake != "barrier_on_rank_0" or dist.get_rank() == 0):
+        dist.barrier()
+
+
+@wrong("update-rows", "repeated id")
+def assigns_by_index(table, ids, gradients, lr, lock):
+    with lock:
+        table[ids] -= lr * gradients
+
+
+@wrong("update-rows", "Hold the lock")
+def adds_without_the_lock(table, ids, gradients, lr, lock):
+    table.index_add_(0, ids, -lr * gradients)
+
+
+@wrong("update-rows", "Touch only the rows")
+def makes_a_dense_gradient(table, ids, gradients, lr, lock):
+    dense = torch.zeros_like(table).index_add_(0, ids, gradients)
+    with lock:
+        table -= lr * dense
