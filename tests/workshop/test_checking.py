@@ -117,7 +117,7 @@ def test_a_crash_is_a_verdict():
 
 
 def test_a_deadlock_shows_the_calls_and_a_blown_budget_the_timeline():
-    deadlocked = labkit.check("global-mean", lambda values: dist.get_rank() or dist.barrier())
+    deadlocked = labkit.check("global-mean", lambda values: dist.barrier() or dist.get_rank() or dist.barrier())
     wasteful = labkit.check("global-mean", lambda values: dist.barrier() or global_mean(values))
     assert deadlocked.finding.kind == "deadlock" and "used 2 calls, and the budget is 1" in wasteful.message
     for verdict in (deadlocked, wasteful):

@@ -128,8 +128,9 @@ class Attempt:
         by_kind = (hint for key, hint in hints if key == finding.kind)
         hint = next(by_words, None) or next(by_kind, finding.hint)
         draw = functools.partial(self._result.timeline, title="Each rank's last calls")
-        shown = _for_the_learner(finding)
-        raise Mistake(f"{self._trial}:", hint, shown, draw if finding.kind in ("mismatch", "deadlock") else None)
+        # With no earlier call to show, the figure would only repeat the finding.
+        helps = finding.kind in ("mismatch", "deadlock") and self._result.calls["rank"].duplicated().any()
+        raise Mistake(f"{self._trial}:", hint, _for_the_learner(finding), draw if helps else None)
 
 
 def call(answer: Callable[..., Any], *args: Any) -> Any:

@@ -191,7 +191,7 @@ def _gradient_buffer(attempt: Attempt) -> None:
                 attempt.fail(what, "The step is too long by a factor of the world size. Average, and update only once.")
             if same(got, _buffer_oracle(start, steps, lr, keeps_gradient=True)):
                 attempt.fail(what, "The first step's gradient was used again. Zero both the buffers and model's .grad.")
-            attempt.fail(what, "Every rank adds into the buffers in place; then one updates the model and zeroes them.")
+            attempt.fail(what, "All add into the buffers in place. One steps by their mean, and zeroes them.")
         attempt.limit_bytes(0, "Pass the gradients through the buffers. The only collective needed is dist.barrier().")
 
 

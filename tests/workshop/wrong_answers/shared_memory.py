@@ -112,7 +112,7 @@ def leaves_out_buffers(model, lock):
     no_first_barrier="two barriers",
     no_second_barrier="two barriers",
     barrier_on_rank_0="Every rank must reach every barrier",
-    halves="one updates the model",
+    halves="steps by their mean",
     sums="factor of the world size",
     never_zeroes="used again",
 )
