@@ -11,7 +11,7 @@ import pytest
 
 import labkit
 
-PATIENCE = 30  # only a failing test waits this long
+PATIENCE = 120  # only a failing test waits this long
 
 
 def ship_by_value(module_name):

@@ -18,7 +18,10 @@ _WIDTH = 10
 
 
 def draw(record: Record, finding: Finding, title: str | None) -> Figure:
-    involved = dict.fromkeys([*(site.rank for site in finding.sites), *finding._others, *record.pages])
+    # Where not all fit, show one rank of each behaviour first.
+    doing = {site.rank: site.doing for site in finding.sites} | finding._others
+    one_of_each = {what: rank for rank, what in sorted(doing.items(), reverse=True)}
+    involved = dict.fromkeys([*one_of_each.values(), *doing, *record.pages])
     ranks = sorted(itertools.islice(involved, _MOST_COLUMNS))
     columns = {rank: _column(record, finding, rank) for rank in ranks}
     earlier = max((len(calls) for calls, _ in columns.values()), default=0)

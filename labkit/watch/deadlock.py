@@ -66,8 +66,14 @@ def find_stuck(history: list[Statuses], finished: Collection[int]) -> dict[int, 
         absent = missing(call, now)
         return bool(absent) and all(map(will_never_call, absent))
 
-    while freed := {rank for rank in stuck if not all(is_hopeless(call) for wait in now[rank].waits for call in wait)}:
+    def waits_in_vain(rank: int) -> bool:
+        return bool(now[rank].waits) and all(is_hopeless(call) for wait in now[rank].waits for call in wait)
+
+    while freed := {rank for rank in stuck if not waits_in_vain(rank)}:
         stuck -= freed
+    # Once there is a deadlock, the report takes in the ranks that have only just joined it.
+    while stuck and (late := set(filter(waits_in_vain, now.keys() - stuck - set(finished)))):
+        stuck |= late
     return on_gpu | {rank: now[rank].waits[0][0] for rank in sorted(stuck)}
 
 

@@ -16,7 +16,7 @@ _HINTS = {
     "Default process group has not been initialized": "Call dist.init_process_group first, or start this function "
     "with labkit.run, which does it for you.",
 }
-_LEFT_ALONE = "Mend the error on that rank: any other rank that stopped was only waiting for it."
+_LEFT_ALONE = "This was the first error on any rank. Mend it first."
 _LEAVE_TOGETHER = (
     "A rank that exits leaves the others waiting. To stop early, agree on it (all_reduce a flag) and return on every "
     "rank."
@@ -44,7 +44,7 @@ def capture(error: BaseException) -> Failure:
     if isinstance(error, SystemExit):
         headline = f"SystemExit({error.code!r})"
     explanation = reducer.explain(error, message, private.recorder.replicas) if private.recorder else None
-    lost_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message))
+    lost_peer = isinstance(error, RuntimeError | ConnectionError) and bool(_LOST_PEER.search(message))
     text = "".join(report.format()).rstrip()
     text = text if len(text) < 20_000 else f"{text[:15_000]}\n[...]\n{text[-4_000:]}"
     return Failure(headline, place, text, isinstance(error, SystemExit), lost_peer, explanation)
@@ -65,7 +65,8 @@ def error_finding(failures: dict[int, Failure]) -> Finding:
         summary, hint, parameters = first.explanation
         said = re.split(r"(?<=\.) ", first.headline)[0]
         return Finding("ddp", summary, sites, hint, parameters, f"torch said: {said}")
-    usual = _LEAVE_TOGETHER if first.is_exit else _LEFT_ALONE
+    alike = f"The traceback is rank {ranks[0]}'s; the error is the same on each of these ranks."
+    usual = _LEAVE_TOGETHER if first.is_exit else alike if len(ranks) > 1 else _LEFT_ALONE
     hint = next((hint for words, hint in _HINTS.items() if words in first.headline), usual)
     summary = f"{name_ranks(ranks).capitalize()} {verb}{' with' * first.is_exit} {first.headline}"
     return Finding("error", summary, sites, hint, details=relabel(first.traceback))

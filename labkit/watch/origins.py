@@ -4,7 +4,7 @@ import functools
 from types import CodeType, FrameType
 
 from labkit.watch.private import ORIGINS
-from labkit.watch.sites import TORCH, Place, is_users
+from labkit.watch.sites import TORCH, Place, is_users, users_place
 
 _API = (TORCH + "distributed/distributed_c10d.py", TORCH + "distributed/c10d_logger.py")
 _PARTS = {
@@ -26,8 +26,7 @@ def trace_call(caller: FrameType) -> tuple[Place, str, bool]:
         if origin in ("", _OTHER):
             origin = _origin(frame.f_code) or origin
         frame = frame.f_back
-    frame = frame or caller
-    return (frame.f_code.co_filename, frame.f_lineno), origin, caller.f_code.co_filename == _API[0]
+    return users_place(frame or caller), origin, caller.f_code.co_filename == _API[0]
 
 
 def is_blocking_message(caller: FrameType) -> bool:

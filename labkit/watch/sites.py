@@ -17,7 +17,8 @@ Place = tuple[str, int]  # a file name and a line number
 TORCH = f"{Path(torch.__file__).parent}/"
 LABKIT = f"{Path(__file__).parent.parent}/"
 _STDLIB = sysconfig.get_path("stdlib") + "/"
-_LIBRARIES = (TORCH, LABKIT, _STDLIB, *site.getsitepackages(), site.getusersitepackages(), "<frozen", "<eval_with_key")
+_PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
+_LIBRARIES = (TORCH, LABKIT, _STDLIB, *_PACKAGES, "<frozen", "<eval_with_key")
 
 
 @functools.cache
@@ -27,13 +28,19 @@ def is_users(filename: str) -> bool:
 
 
 def users_place(frame: FrameType) -> Place:
-    """The innermost line of user code at or above `frame`."""
-    caller: FrameType | None = frame
-    while caller is not None:
-        if is_users(caller.f_code.co_filename):
-            return caller.f_code.co_filename, caller.f_lineno
-        caller = caller.f_back
+    """The innermost line of user code at or above `frame`, or else of the installed package that is calling torch."""
+    for fits in (is_users, _is_a_caller_of_torch):
+        caller: FrameType | None = frame
+        while caller is not None:
+            if fits(caller.f_code.co_filename):
+                return caller.f_code.co_filename, caller.f_lineno
+            caller = caller.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def _is_a_caller_of_torch(filename: str) -> bool:
+    is_stdlib = filename.startswith(_STDLIB) and "site-packages" not in filename
+    return not is_stdlib and not filename.startswith((TORCH, LABKIT + "watch/", "<"))
 
 
 def first_users_place(innermost_first: Iterable[Place]) -> Place | None:
@@ -51,11 +58,11 @@ def label(filename: str) -> str:
     """`Cell In[4]` for a notebook cell, and a short path for a file."""
     if shell() and (cell := shell().compile.format_code_name(filename)):
         return " ".join(cell)
-    if filename.startswith(TORCH):
-        return "torch/" + filename.removeprefix(TORCH)
-    if filename.startswith(LABKIT):
-        return "labkit/" + filename.removeprefix(LABKIT)
-    return filename.removeprefix(f"{Path.cwd()}/")
+    for package in (TORCH, LABKIT):
+        if filename.startswith(package):
+            return f"{Path(package).name}/{filename.removeprefix(package)}"
+    folders = (*(f"{folder}/" for folder in _PACKAGES), _STDLIB, f"{Path.cwd()}/")
+    return next((filename.removeprefix(folder) for folder in folders if filename.startswith(folder)), filename)
 
 
 def relabel(text: str) -> str:

@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
-from labkit.world.server import raise_open_file_limit
+from labkit.world.server import command, raise_open_file_limit
 from labkit.world.wire import Wire, anonymous_file
 
 # A thread pool that exists before a fork is broken after it, so the server has none.
@@ -23,10 +23,9 @@ class ForkServer:
         path = [entry for entry in sys.path if os.path.isabs(entry) and entry not in (os.getcwd(), sys.path[0])]
         path.append(str(Path(__file__).parents[2]))
         settings = {"PYTHONPATH": os.pathsep.join(path), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # no CUDA context
-        code = f"import gc; gc.disable(); from labkit.world.server import main; main({theirs}, {os.getpid()}, {forks})"
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code],
+                command("labkit.world.server", theirs, os.getpid(), forks),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,

@@ -49,6 +49,7 @@ def preload() -> None:
 
 
 def main(jobs_fd: int, probes_fd: int, stdout: int, stderr: int) -> None:
+    gc.enable()
     jobs, probes = Wire(jobs_fd), Wire(probes_fd)
     _redirect_output(stdout, stderr)
     try:

@@ -117,12 +117,16 @@ class _Server:
         launch.leash.close()
 
 
+def command(module: str, *numbers: int) -> list[str]:
+    boot = os.path.join(os.path.dirname(__file__), "boot.py")
+    return [sys.executable, "-P", boot, module, *(f"{number:d}" for number in numbers)]
+
+
 def _spawn(own: list[int]) -> int:
     for fd in own:
         os.set_inheritable(fd, True)
     try:
-        code = f"from labkit.world.rank import main; main(*{own})"
-        return os.posix_spawn(sys.executable, [sys.executable, "-P", "-c", code], os.environ, setpgroup=0)
+        return os.posix_spawn(sys.executable, command("labkit.world.rank", *own), os.environ, setpgroup=0)
     finally:
         for fd in own:
             os.set_inheritable(fd, False)

@@ -13,6 +13,9 @@ from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
+from labkit.watch.calls import Call, Group, Note
+from labkit.watch.deadlock import find_stuck
+from labkit.watch.status import Status
 from labkit.world import judge
 
 ship_by_value(__name__)
@@ -143,7 +146,22 @@ def test_a_deadlock_while_the_other_ranks_keep_making_calls():
             dist.barrier(busy)
         dist.send(torch.ones(1), 1 - dist.get_rank())
 
-    assert set(sources(diagnose("deadlock", main, ranks=4, timeout=20))) == {0, 1}
+    assert set(sources(diagnose("deadlock", main, ranks=4))) == {0, 1}
+
+
+def test_a_rank_that_has_only_just_joined_the_deadlock_is_in_it():
+    world = Group("0", (0, 1, 2))
+
+    def status(rank, seconds, waiting):
+        call = Call(rank, Note("barrier", (__file__, 1), world), seq=1)
+        waits = {"waits": [[call]], "main_is_blocked": True, "counts": {call.channel: 1}} if waiting else {}
+        return Status(rank, None, taken=seconds, all_paired=True, **waits)
+
+    def history(since):
+        return [{rank: status(rank, at, at >= since[rank]) for rank in range(3)} for at in range(3)]
+
+    assert set(find_stuck(history([0, 2, 9]), finished=[2])) == {0, 1}
+    assert set(find_stuck(history([2, 2, 9]), finished=[2])) == set()
 
 
 def test_uneven_batches_with_several_buckets_on_three_ranks():

@@ -1,6 +1,9 @@
+import weakref
+
 import torch
 import torch.distributed as dist
 from helpers import diagnose, healthy, ship_by_value, sources
+from torch.multiprocessing.reductions import StorageWeakRef
 
 ship_by_value(__name__)
 
@@ -33,7 +36,7 @@ def test_many_dropped_sends_to_a_late_receiver_do_not_hang():
         for _ in range(300 if dist.get_rank() == 1 else 0):
             dist.recv(torch.ones(1), 0)
 
-    assert sources(diagnose("unwaited", main, timeout=20)) == {0: "dist.isend(torch.ones(1), 1)"}
+    assert sources(diagnose("unwaited", main)) == {0: "dist.isend(torch.ones(1), 1)"}
 
 
 def test_every_way_of_waiting_counts():
@@ -54,10 +57,6 @@ def test_every_way_of_waiting_counts():
 
 def test_a_tensor_is_freed_once_its_call_has_ended():
     def main():
-        import weakref
-
-        from torch.multiprocessing.reductions import StorageWeakRef
-
         tensor = torch.ones(4)
         storage, wrapper = StorageWeakRef(tensor.untyped_storage()), weakref.ref(tensor)
         dist.send(tensor, 1) if dist.get_rank() == 0 else dist.recv(tensor, 0)

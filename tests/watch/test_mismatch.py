@@ -1,5 +1,5 @@
 import ctypes
-import time
+import multiprocessing
 
 import pytest
 import torch
@@ -32,16 +32,6 @@ COLLECTIVES = {
     "reduce_scatter_tensor": lambda size: dist.reduce_scatter_tensor(torch.ones(size), torch.cat(parts(size))),
     "all_to_all_single": lambda size: dist.all_to_all_single(torch.cat(parts(size)), torch.cat(parts(size))),
 }
-
-
-def after_calls_by(other, count):
-    """Hold this rank back until another has begun that many calls."""
-    store = dist.distributed_c10d._get_default_store()
-    store.wait([f"{other} made {count}"])
-
-
-def tell_of_calls(count):
-    dist.distributed_c10d._get_default_store().set(f"{dist.get_rank()} made {count}", "")
 
 
 @pytest.mark.parametrize("op", COLLECTIVES)
@@ -85,11 +75,13 @@ def test_a_subgroup_names_its_root_as_a_rank_of_the_world():
 @pytest.mark.parametrize("first", [0, 1], ids=["sender first", "receiver first"])
 @pytest.mark.parametrize("buffer", [torch.ones(2), torch.ones(8), torch.ones(4).int()], ids=["small", "large", "int"])
 def test_a_message_that_does_not_fit_its_buffer(first, buffer):
+    begun = multiprocessing.get_context("spawn").Event()
+
     def main():
         if dist.get_rank() != first:
-            after_calls_by(first, 1)
+            begun.wait()
         work = dist.isend(torch.ones(4), 1) if dist.get_rank() == 0 else dist.irecv(buffer, 0)
-        tell_of_calls(1)
+        begun.set()
         work.wait()
 
     finding = diagnose("mismatch", main)
@@ -123,14 +115,15 @@ def test_a_dense_tensor_meets_a_sparse_one():
 
 
 def test_a_rank_that_holds_the_gil_is_still_in_the_report():
+    begun = multiprocessing.get_context("spawn").Event()
+
     def main():
         if dist.get_rank() == 0:
             work = dist.all_reduce(torch.ones(1, dtype=torch.int64), async_op=True)
-            tell_of_calls(1)
+            begun.set()
             ctypes.PyDLL(None).sleep(600)
             work.wait()
-        after_calls_by(0, 1)
-        time.sleep(0.05)
+        begun.wait()
         dist.all_reduce(torch.ones(1))
 
     finding = diagnose("mismatch", main)

@@ -7,7 +7,6 @@ import pytest
 from helpers import outcome
 
 PROGRAMS = sorted((Path(__file__).parent / "mistakes").glob("*.py"))
-ACCEPTED = {"healthy": [], "silent": []}
 # The ranks that must have a site, where that is not all of them.
 RANKS_WITH_SITES = {
     "barrier_rank0_only": {0},
@@ -31,7 +30,7 @@ def test_program(path):
     program = runpy.run_path(str(path))
     kind = program["KIND"]
     result = outcome(program["main"], ranks=program["RANKS"])
-    assert [finding.kind for finding in result.findings] == ACCEPTED.get(kind, [kind])
+    assert [finding.kind for finding in result.findings] == ([] if kind in ("healthy", "silent") else [kind])
     for finding in result.findings:
         assert finding.hint and finding.sites
         for site in finding.sites:

@@ -43,6 +43,11 @@ def test_calls_from_ddps_cpp_are_recorded_at_the_users_line():
     assert (gradients.op, gradients.size) == ("all_reduce", 12) and gradients.source.endswith(".backward()")
 
 
+def test_a_call_with_no_user_code_above_it_is_placed_in_the_package_that_made_it():
+    calls = labkit.run(labkit.replica_distance, nn.Linear(1, 1)).calls
+    assert all("/labkit/" in filename for filename in calls["filename"]) and len(calls) == 2
+
+
 def test_only_the_rank_that_came_first_waited():
     def main():
         if dist.get_rank():

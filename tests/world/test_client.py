@@ -29,7 +29,7 @@ def test_fresh_interpreters_in_place_of_forks(own_server, monkeypatch):
         with count.get_lock():
             count.value += 1
         shared[dist.get_rank()] = 1
-        return sys.orig_argv[-1].startswith("from labkit.world.rank")
+        return "labkit.world.rank" in sys.orig_argv
 
     with labkit.World() as world:
         assert world.run(main).values == [True, True]

@@ -108,7 +108,7 @@ def test_nothing_listens_beyond_loopback(init_method):
         return [
             link.laddr.ip
             for pid in (os.getpid(), os.getppid())
-            for link in __import__("psutil").Process(pid).net_connections()
+            for link in psutil.Process(pid).net_connections()
             if link.status == "LISTEN"
         ]
 
@@ -129,6 +129,10 @@ def test_the_first_error_ends_the_run_while_its_peers_are_busy():
     assert finding.kind == "error" and sources(finding) == {2: "return int(text)"}
     assert "in main" in finding.details and "in parse" in finding.details and "labkit/" not in finding.details
     assert "Connection" not in str(caught.value) and caught.value.result.values == [None] * 3
+
+
+def test_a_librarys_frame_is_shown_without_its_folder():
+    assert "\n  random.py, line " in diagnose("error", lambda: random.choice([])).details
 
 
 def test_an_error_whose_class_cannot_be_pickled_or_printed():
@@ -175,15 +179,10 @@ def test_a_timeout_shows_where_each_rank_was(watch):
     def main():
         if dist.get_rank() == 0:
             dist.barrier()
-        elif dist.get_rank() == 1:
+        while dist.get_rank() == 1:
             ctypes.PyDLL(None).pause()
 
-    def hold():
-        while dist.get_rank() == 1:
-            main()
-        main()
-
-    finding = diagnose("timeout", hold, ranks=3, timeout=0.5, watch=watch)
+    finding = diagnose("timeout", main, ranks=3, timeout=0.5, watch=watch)
     assert sources(finding) == {0: "dist.barrier()", 1: "ctypes.PyDLL(None).pause()"}
     assert "rank 2   returned" in str(finding)
 
@@ -191,7 +190,7 @@ def test_a_timeout_shows_where_each_rank_was(watch):
 def test_a_timeout_covers_code_that_runs_while_the_function_is_unpacked():
     class Slow:
         def __reduce__(self):
-            return time.sleep, (40,)
+            return time.sleep, (600,)
 
     diagnose("timeout", id, Slow(), timeout=0.2, ranks=1)
 

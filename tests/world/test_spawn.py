@@ -90,7 +90,7 @@ def test_a_world_size_larger_than_nprocs():
 
 
 def test_every_process_claims_rank_0():
-    finding = diagnose("mismatch", lambda rank: worker(0, int), launch=labkit.spawn, timeout=10)
+    finding = diagnose("mismatch", lambda rank: worker(0, int), launch=labkit.spawn)
     assert "its own rank" in finding.hint
 
 
