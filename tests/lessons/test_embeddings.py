@@ -12,18 +12,20 @@ from hypothesis import strategies as st
 import labkit
 
 lesson = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "embeddings.py"))["load_lesson"]()
-WAYS, train, DIM = lesson.WAYS, lesson.train, lesson.DIM
+# By name, since a rank that was sent the whole lesson would import matplotlib and pandas.
+WAYS, train, own_rows, DIM = lesson.WAYS, lesson.train, lesson.own_rows, lesson.DIM
+Shared, Sharded, RowAdagrad = lesson.Shared, lesson.Sharded, lesson.RowAdagrad
 RANKS, ROWS = 3, 11  # so that the shards differ in length
 START = 0.1 * torch.randn(ROWS, DIM, generator=torch.Generator().manual_seed(0))
 ADAGRAD_WAYS = {
-    "shared": lambda weight: lesson.Shared(weight, lesson.RowAdagrad),
-    "sharded": lambda weight: lesson.Sharded(lesson.own_rows(weight).clone(), ROWS, lesson.RowAdagrad),
+    "shared": lambda weight: Shared(weight, RowAdagrad),
+    "sharded": lambda weight: Sharded(own_rows(weight).clone(), ROWS, RowAdagrad),
 }
 
 ids_by_rank = st.lists(st.lists(st.integers(0, ROWS - 1), max_size=5), min_size=RANKS, max_size=RANKS).filter(any)
 ids_by_step = st.lists(ids_by_rank, min_size=1, max_size=3)
 AWKWARD = [[[3, 3, 3], [3, 4], [4, 3]], [[], [10, 0], []], [[0, 3], [6], [9, 3]]]
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=8)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=6)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,15 @@ from torch.profiler import profile
 import labkit
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, a second thread only spins."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def validation_loss(task, model):
     x, y = task.val.tensors
     return task.loss(model(x), y).item()
