@@ -32,7 +32,7 @@ test-notebooks: setup
 	$(BIN)/python -m pytest $(NBVAL) notebooks
 
 notebooks: setup
-	$(BIN)/python tools/execute_notebooks.py notebooks/*.ipynb
+	$(BIN)/python tools/execute_notebooks.py notebooks/*.ipynb notebooks/solutions/*.ipynb
 
 exercises: setup
 	$(BIN)/python tools/make_exercises.py

@@ -1,4 +1,4 @@
-"""What watching adds to a DDP step. Two live worlds take turns, one watched and one not."""
+"""What watching adds to a DDP step. Watched and unwatched launches take turns."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ def seconds_per_step(rows: int, steps: int) -> float:
     model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     x = torch.randn(rows, 64)
-    for step in range(-5, steps):
+    for step in range(-10, steps):
         if step == 0:
             dist.barrier()
             start = time.perf_counter()
@@ -26,20 +26,18 @@ def seconds_per_step(rows: int, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
+def step_of(rows: int, watch: bool) -> float:
+    return max(labkit.run(seconds_per_step, rows, 80, watch=watch).values)
+
+
 def measure() -> list[Row]:
     results = []
-    with labkit.World(2, watch=False) as plain, labkit.World(2) as watched:
-
-        def step_of(world: labkit.World, rows: int) -> float:
-            return max(world.run(seconds_per_step, rows, 40).values)
-
-        sizes = {
-            rows: min(step_of(plain, rows) for _ in range(3)) for rows in (8, 128, 256, 512, 1024, 2048, 3072, 4096)
-        }
-        for wanted, target in ((0.005, "<= 1.10"), (0.002, "<= 1.15")):
-            rows = min(sizes, key=lambda rows: abs(sizes[rows] - wanted))
-            pairs = [(step_of(plain, rows), step_of(watched, rows)) for _ in range(41)]
-            base = statistics.median(alone for alone, _ in pairs)
-            ratio = statistics.median(seen / alone for alone, seen in pairs)
-            results.append((f"a watched DDP step over an unwatched one ({base * 1e3:.1f} ms)", ratio, target))
+    batches = 8, 128, 256, 512, 1024, 1536, 2048, 3072, 4096
+    sizes = {rows: statistics.median(step_of(rows, watch=False) for _ in range(3)) for rows in batches}
+    for wanted, target in ((0.005, "<= 1.10"), (0.002, "<= 1.15")):
+        rows = min(sizes, key=lambda rows: abs(sizes[rows] - wanted))
+        pairs = [(step_of(rows, watch=False), step_of(rows, watch=True)) for _ in range(31)]
+        base = statistics.median(alone for alone, _ in pairs)
+        ratio = statistics.median(seen / alone for alone, seen in pairs)
+        results.append((f"a watched DDP step over an unwatched one ({base * 1e3:.1f} ms)", ratio, target))
     return results

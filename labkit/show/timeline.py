@@ -42,7 +42,7 @@ def draw(
         own = table[table["rank"] == rank]
         draw_bars(axes, [life[0] * scale], [life[1] * scale], window, lane - 0.42, 0.46, ACTIVITIES["compute"])
         _draw_spans(axes, own[own["op"] == "span"], window, lane, span_colours)
-        _draw_calls(axes, own[own["op"] != "span"], window, lane)
+        _draw_calls(axes, own[own["op"] != "span"], window, lane, under_spans=bool(span_colours))
 
     heading = title or "What each rank did: its own thread above, its calls in flight below"
     cut = f"\nThe first {dropped:,} calls were cut from the record." if dropped else ""
@@ -63,14 +63,15 @@ def _draw_spans(axes: Axes, spans: pd.DataFrame, window: tuple[float, float], la
     _label(axes, spans, window, lane - 0.29, lambda row: row["origin"], lambda row: INK)
 
 
-def _draw_calls(axes: Axes, calls: pd.DataFrame, window: tuple[float, float], lane: int) -> None:
+def _draw_calls(axes: Axes, calls: pd.DataFrame, window: tuple[float, float], lane: int, under_spans: bool) -> None:
     ready = calls["start"] + calls["waited"]
     draw_bars(axes, calls["start"], ready, window, lane + 0.08, 0.28, ACTIVITIES["waiting"])
     draw_bars(axes, ready, calls["end"], window, lane + 0.08, 0.28, ACTIVITIES["communication"], **_EDGES)
     held = calls["blocked"].notna()
     blocked, ready, end = calls["blocked"][held], ready[held], calls["end"][held]
-    draw_bars(axes, blocked, ready, window, lane - 0.16, 0.2, ACTIVITIES["waiting"])
-    draw_bars(axes, blocked.clip(lower=ready), end, window, lane - 0.16, 0.2, ACTIVITIES["communication"])
+    height = 0.2 if under_spans else 0.46
+    draw_bars(axes, blocked, ready, window, lane + 0.04 - height, height, ACTIVITIES["waiting"])
+    draw_bars(axes, blocked.clip(lower=ready), end, window, lane + 0.04 - height, height, ACTIVITIES["communication"])
     if (calls["start"].shift(-1) >= calls["end"]).iloc[:-1].all():  # labels of overlapping calls would collide
         _label(axes, calls, window, lane + 0.22, lambda row: row["op"], _ink_on_call)
 

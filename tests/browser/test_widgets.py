@@ -52,7 +52,7 @@ def page(lab):
     assert chromium, "Chromium is not on the PATH. On Debian: apt-get install chromium"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1400, "height": 2700})
+        page = browser.new_page(viewport={"width": 1400, "height": 2300})
         page.set_default_timeout(120_000)
         page.goto(f"{lab['url']}?token={lab['token']}")
         expect(page.get_by_role("heading", name="A tour of labkit")).to_be_visible()
@@ -68,7 +68,8 @@ def command(page, name, **arguments):
 
 
 def output_of(page, index):
-    return page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Cell").nth(index).locator(".jp-OutputArea")
+    notebook = page.locator("#" + page.evaluate("jupyterapp.shell.currentWidget.id"))
+    return notebook.locator(".jp-Cell").nth(index).locator(".jp-OutputArea")
 
 
 def changes_its_figure(output, action):
@@ -109,7 +110,7 @@ def test_the_collective_explorer(page):
 def test_zooming_into_a_timeline(page):
     output = output_of(page, 2)
     expect(output.locator("img")).to_be_visible()
-    changes_its_figure(output, output.locator(".noUi-base").click)
+    changes_its_figure(output, lambda: output.locator(".noUi-handle-upper").drag_to(output.locator(".noUi-base")))
 
 
 @pytest.mark.parametrize("theme", ["Light", "Dark"])

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from oracle import ADAM, MOMENTUM, SGD, Awkward, dataset, distance, one_process, small_task, train
 from torch import nn
 
+import labkit
+
 AVERAGING = ["allreduce", "ddp", "shared_grads", "queue"]
 
 
@@ -61,3 +63,9 @@ def test_local_sgd_is_separate_training_and_then_a_mean():
             SGD(model.parameters()).step()
     for got, first, second in zip(*(model.parameters() for model in (run.model, *replicas))):
         torch.testing.assert_close(got, (first + second) / 2)
+
+
+@pytest.mark.parametrize("strategy", AVERAGING)
+def test_sparse_gradients(strategy):
+    task = labkit.tasks.ratings(users=30, items=5, dim=4, samples=22, sparse=True)
+    assert distance(train(strategy, task, ranks=3).model, one_process(task, 2, 7)) < 1e-5

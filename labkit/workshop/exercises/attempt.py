@@ -153,7 +153,7 @@ def _draw_answer(result: Result) -> "Figure":
 
 def _for_the_learner(finding: Finding) -> Finding:
     """Without its general hint, and without lines that belong to a driver, which the learner never sees."""
-    own = [site for site in finding.sites if is_users(site.filename) and site.filename != "<string>"]
+    own = [site for site in finding.sites if is_users(site.filename)]
     others = {site.rank: site.doing for site in finding.sites if site not in own}
     return dataclasses.replace(finding, hint="", sites=own, _others=others | finding._others)
 
