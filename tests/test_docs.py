@@ -22,5 +22,7 @@ def test_the_readme_lists_every_lesson():
 
 @pytest.mark.parametrize("pattern", ["*.md", "docs/*.md", "notebooks/*.ipynb", "notebooks/[es]*/*.ipynb"])
 def test_links_lead_somewhere(pattern):
-    links = [(page, link) for page in ROOT.glob(pattern) for link in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text())]
+    links = [
+        (page, link) for page in ROOT.glob(pattern) for link in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text())
+    ]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -1,5 +1,6 @@
 """Everything that one run needs to know, once it has been checked."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,11 +38,11 @@ class Plan:
     def processes(self) -> int:
         return self.ranks + (self.evaluate == "dedicated")
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return len(self.task.train)  # type: ignore[arg-type]
 
-    @property
+    @functools.cached_property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.rows / self.batch_size)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
@@ -49,7 +50,7 @@ class Task:
         rows = _length("train", self.train)
         if self.val is not None:
             _length("val", self.val)
-        if self.split_by is not None and torch.as_tensor(self.split_by).shape != (rows,):
+        if self.split_by is not None and np.shape(self.split_by) != (rows,):
             raise ValueError(f"split_by must have one label for each of the {rows:,} training rows.")
 
     def __repr__(self) -> str:

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 from labkit.world.server import command, raise_open_file_limit
 from labkit.world.wire import Wire, anonymous_file
@@ -21,7 +20,6 @@ class ForkServer:
         self._errors = anonymous_file()
         # Not the working folder: a user's types.py there would break the import of torch.
         path = [entry for entry in sys.path if os.path.isabs(entry) and entry not in (os.getcwd(), sys.path[0])]
-        path.append(str(Path(__file__).parents[2]))
         settings = {"PYTHONPATH": os.pathsep.join(path), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # no CUDA context
         try:
             self.process = subprocess.Popen(

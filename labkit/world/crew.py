@@ -75,13 +75,13 @@ class Crew:
                 server.request(self.scratch, theirs)
             finally:
                 close_all(theirs)
+            for index, rank in enumerate(self.ranks):
+                with contextlib.suppress(ConnectionError):  # the leash will tell of its death
+                    rank.jobs.send(self._setup(index, environ), [memory])
             (what, answer), _ = self.leash.receive()
             if what == "failed":
                 raise OSError(f"Could not start {self.options.ranks} ranks: {answer}. Try fewer.")
             self.pids += answer
-            for index, rank in enumerate(self.ranks):
-                with contextlib.suppress(ConnectionError):  # the leash will tell of its death
-                    rank.jobs.send(self._setup(index, environ), [memory])
         except BaseException:
             self.close()
             raise

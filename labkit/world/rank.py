@@ -42,10 +42,17 @@ def device() -> torch.device:
 
 
 def preload() -> None:
-    """Do once, in the fork server, the imports that each rank would otherwise do on first use."""
+    """Do once, in the fork server, the set-up that each rank would otherwise do on first use.
+
+    Nothing here may start a thread or run backward, neither of which survives a fork.
+    """
     import multiprocessing.synchronize  # noqa: F401
 
-    import numpy.random  # noqa: F401
+    np.random.seed()
+    torch.set_num_threads(1)
+    layer = torch.nn.Linear(2, 2)
+    layer.weight.grad = layer(torch.ones(2, 2)).detach()
+    torch.optim.SGD(layer.parameters()).step()
 
 
 def main(jobs_fd: int, probes_fd: int, stdout: int, stderr: int) -> None:
@@ -91,7 +98,9 @@ def _adopt(setup: Setup) -> None:
     os.environ.update(setup.environ)
     os.chdir(setup.cwd)
     sys.path[:], sys.argv[:] = setup.path, setup.argv
-    sys.path_importer_cache.clear()
+    for folder in sys.path:  # it may not have existed when the server looked
+        if sys.path_importer_cache.get(folder, True) is None:
+            del sys.path_importer_cache[folder]
     sys.modules["__main__"] = types.ModuleType("__main__")
     atexit._clear()
     dist.set_debug_level_from_env()

@@ -5,6 +5,7 @@ notebook's process, the server kills the launch's ranks and removes its scratch 
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -155,7 +156,10 @@ def main(control: int, parent: int, forks: bool) -> None:
     if forks:
         private.install()  # also imports torch._dynamo, which the first optimizer of every rank would wait for
         rank.preload()
+        gc.collect()
         gc.freeze()  # or a rank's first collection would copy every page that holds an object
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # likewise, or each rank would tidy malloc's free lists for itself
     gc.enable()
     _Server(Wire(control), forks).serve(parent)
     os._exit(0)
