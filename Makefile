@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m mypy
 
-test: test-package test-notebooks
+test: test-notebooks test-package
 
 test-package: setup
 	$(BIN)/python -m pytest
@@ -43,7 +43,7 @@ test-gpu: setup
 test-browser: setup
 	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
 		{ echo 'Chromium is missing. On Debian: apt-get install chromium'; exit 1; }
-	$(BIN)/python -m pip install --quiet --editable '.[browser]'
+	$(BIN)/python -m pip install --quiet 'playwright>=1.45'
 	$(BIN)/python -m pytest tests/browser
 
 endurance: setup

@@ -38,11 +38,14 @@ def draw(
 
     figure = new_figure(10, min(1.5 + 0.8 * len(lifetimes), 14))
     axes = figure.subplots()
+    height = 0.24 if span_colours else 0.46  # of the thread's bar; spans go above it
     for lane, (rank, life) in enumerate(lifetimes.items()):
         own = table[table["rank"] == rank]
-        draw_bars(axes, [life[0] * scale], [life[1] * scale], window, lane - 0.42, 0.46, ACTIVITIES["compute"])
+        draw_bars(
+            axes, [life[0] * scale], [life[1] * scale], window, lane + 0.04 - height, height, ACTIVITIES["compute"]
+        )
         _draw_spans(axes, own[own["op"] == "span"], window, lane, span_colours)
-        _draw_calls(axes, own[own["op"] != "span"], window, lane, under_spans=bool(span_colours))
+        _draw_calls(axes, own[own["op"] != "span"], window, lane, height)
 
     heading = title or "What each rank did: its own thread above, its calls in flight below"
     cut = f"\nThe first {dropped:,} calls were cut from the record." if dropped else ""
@@ -59,17 +62,16 @@ def draw(
 def _draw_spans(axes: Axes, spans: pd.DataFrame, window: tuple[float, float], lane: int, colours: dict) -> None:
     # A span inside another is drawn after it, and so on top.
     for colour, same in spans.groupby(spans["origin"].map(colours), sort=False):
-        draw_bars(axes, same["start"], same["end"], window, lane - 0.42, 0.26, str(colour), **_EDGES)
-    _label(axes, spans, window, lane - 0.29, lambda row: row["origin"], lambda row: INK)
+        draw_bars(axes, same["start"], same["end"], window, lane - 0.42, 0.22, str(colour), **_EDGES)
+    _label(axes, spans, window, lane - 0.31, lambda row: row["origin"], lambda row: INK)
 
 
-def _draw_calls(axes: Axes, calls: pd.DataFrame, window: tuple[float, float], lane: int, under_spans: bool) -> None:
+def _draw_calls(axes: Axes, calls: pd.DataFrame, window: tuple[float, float], lane: int, height: float) -> None:
     ready = calls["start"] + calls["waited"]
     draw_bars(axes, calls["start"], ready, window, lane + 0.08, 0.28, ACTIVITIES["waiting"])
     draw_bars(axes, ready, calls["end"], window, lane + 0.08, 0.28, ACTIVITIES["communication"], **_EDGES)
     held = calls["blocked"].notna()
     blocked, ready, end = calls["blocked"][held], ready[held], calls["end"][held]
-    height = 0.2 if under_spans else 0.46
     draw_bars(axes, blocked, ready, window, lane + 0.04 - height, height, ACTIVITIES["waiting"])
     draw_bars(axes, blocked.clip(lower=ready), end, window, lane + 0.04 - height, height, ACTIVITIES["communication"])
     if (calls["start"].shift(-1) >= calls["end"]).iloc[:-1].all():  # labels of overlapping calls would collide

@@ -44,15 +44,15 @@ def device() -> torch.device:
 def preload() -> None:
     """Do once, in the fork server, the set-up that each rank would otherwise do on first use.
 
-    Nothing here may start a thread or run backward, neither of which survives a fork.
+    Nothing here may start a thread, run backward or look at CUDA, as optimizers do: none of those survives a fork.
     """
     import multiprocessing.synchronize  # noqa: F401
 
     np.random.seed()
     torch.set_num_threads(1)
-    layer = torch.nn.Linear(2, 2)
-    layer.weight.grad = layer(torch.ones(2, 2)).detach()
-    torch.optim.SGD(layer.parameters()).step()
+    torch.nn.Linear(2, 2)(torch.ones(2, 2))
+    with torch.profiler.record_function("first use"):  # as in every optimizer step
+        pass
 
 
 def main(jobs_fd: int, probes_fd: int, stdout: int, stderr: int) -> None:
