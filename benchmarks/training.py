@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 import labkit
 
 
-def by_hand(task: labkit.Task, epochs: int) -> float:
+def by_hand(task: labkit.Task, epochs: int, shared: torch.nn.Module | None = None, batch_size: int = 64) -> float:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
-    model = DistributedDataParallel(task.model()) if ranks > 1 else task.model()
+    model = shared or (DistributedDataParallel(task.model()) if ranks > 1 else task.model())
     optimizer = task.optimizer(model.parameters())
     x, y = task.train.tensors
     task.loss(model(x[:8]), y[:8]).backward()  # `train` keeps a first step off the clock too
@@ -22,7 +22,7 @@ def by_hand(task: labkit.Task, epochs: int) -> float:
     dist.barrier()
     start = time.perf_counter()
     for _ in range(epochs):
-        for batch in torch.randperm(len(x)).split(64):
+        for batch in torch.randperm(len(x)).split(batch_size):
             rows = batch[rank::ranks]
             optimizer.zero_grad()
             task.loss(model(x[rows]), y[rows]).backward()
@@ -43,8 +43,12 @@ def measure() -> list[Row]:
             for _ in range(15)
         ]
         results.append((f"train({strategy!r}) over the same loop by hand", statistics.median(ratios), "<= 1.10"))
-    gains = [
-        seconds("hogwild", ranks=1, batch_size=32, epochs=30) / seconds("hogwild", ranks=2, batch_size=64, epochs=30)
-        for _ in range(11)
-    ]
-    return [*results, ("Hogwild's speed-up, 2 workers over 1", statistics.median(gains), ">= 1.7")]
+
+    def plain(ranks: int) -> float:
+        return max(labkit.run(by_hand, task, 30, task.model().share_memory(), 32 * ranks, ranks=ranks).values)
+
+    def ours(ranks: int) -> float:
+        return seconds("hogwild", ranks=ranks, batch_size=32 * ranks, epochs=30)
+
+    gain, plain_gain = map(statistics.median, zip(*((ours(1) / ours(2), plain(1) / plain(2)) for _ in range(11))))
+    return [*results, (f"Hogwild's speed-up, 2 workers over 1 (plain torch: {plain_gain:.2f})", gain, ">= 1.7")]

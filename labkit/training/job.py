@@ -1,6 +1,7 @@
 """What a strategy is given. The measuring happens in here, so that a strategy holds nothing but its algorithm."""
 
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -126,6 +127,7 @@ class Job:
         slowness = plan.slow_rank.get(self.rank)
         report.now(self.device)
         evaluator.barrier()
+        _move_to_own_core(self.rank)
         report.started, memory.counts[STARTED] = time.monotonic(), 1
         for epoch in self._epochs:
             self.epoch = epoch + 1
@@ -183,3 +185,11 @@ class Job:
         self._report.update_times.append(self._report.now())
         if self._is_gated:
             self._memory.release(Memory.gate(self.rank))
+
+
+def _move_to_own_core(rank: int) -> None:
+    """Ranks that wake each other tend to land on one core, and Linux can be slow to part them."""
+    if hasattr(os, "sched_setaffinity"):
+        allowed = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [allowed[rank % len(allowed)]])
+        os.sched_setaffinity(0, allowed)
