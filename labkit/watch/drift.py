@@ -23,9 +23,9 @@ _CAUSES = {
 }
 _USUAL_CAUSES = (
     "DDP averages gradients and never compares weights, so a difference stays. Likely causes: forward through "
-    ".module instead of the wrapper, a step under no_sync(), .half() after wrapping, a parameter left out of the last backward, or a step, "
-    "an edit or a learning rate that is not the same on every rank. Do the same to the weights everywhere, or "
-    "broadcast them afterwards."
+    ".module instead of the wrapper, a step under no_sync(), .half() after wrapping, a parameter left out of the last "
+    "backward, or a step, an edit or a learning rate that is not the same on every rank. Do the same to the weights "
+    "everywhere, or broadcast them afterwards."
 )
 
 
