@@ -1,5 +1,6 @@
 """Small messages and file descriptors over a Unix socket."""
 
+import ctypes
 import os
 import pickle
 import socket
@@ -11,6 +12,9 @@ from typing import Any
 
 _HEADER = struct.Struct("QI")  # bytes, descriptors
 _FDS_PER_SEND = 200  # the kernel takes 253 at most
+_MFD_CLOEXEC = 1
+# From the C library, because conda's Python is built without os.memfd_create.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
 
 
 class Wire:
@@ -69,8 +73,10 @@ class Wire:
 
 def anonymous_file(size: int = 0) -> int:
     """A file in memory that has no name, so that nothing can be left behind."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("labkit")
+    if _memfd_create:
+        fd: int = _memfd_create(b"labkit", _MFD_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())

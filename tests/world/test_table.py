@@ -62,7 +62,8 @@ def test_a_table_can_be_larger_than_dev_shm():
 
 
 @linux_only
-def test_a_table_has_no_name_and_its_descriptor_goes_with_it():
+def test_a_table_has_no_name_and_its_descriptor_goes_with_it(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     table = labkit.shared_table(10, 4)
     link = f"/proc/self/fd/{table.untyped_storage()._get_shared_fd()}"
     assert os.readlink(link).startswith("/memfd:")
