@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+from labkit.world import openmp
 from labkit.world.server import command, raise_open_file_limit
 from labkit.world.wire import Wire, anonymous_file
 
@@ -50,6 +51,7 @@ class ForkServer:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        openmp.remove_marker(self.process.pid)
 
     def __del__(self) -> None:
         self._control.close()

@@ -25,7 +25,7 @@ from labkit.watch import private
 from labkit.watch.failures import capture, is_a_return
 from labkit.watch.recorder import Recorder
 from labkit.watch.status import take_status
-from labkit.world import namespaces, rendezvous
+from labkit.world import namespaces, openmp, rendezvous
 from labkit.world.culprit import pack_or_explain
 from labkit.world.messages import Finished, Job, Setup, Started, Stopped, Unwatched
 from labkit.world.shipping import unpack
@@ -105,6 +105,7 @@ def _adopt(setup: Setup) -> None:
     atexit._clear()
     dist.set_debug_level_from_env()
     torch.set_num_threads(setup.options.threads)
+    openmp.remove_marker(os.getpid())  # now, in case that the server dies first
     torch.set_default_dtype(setup.default_dtype)
     torch.default_generator.seed()  # or every fork would draw the same numbers
     np.random.seed()

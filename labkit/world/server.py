@@ -17,7 +17,7 @@ import traceback
 from dataclasses import dataclass, field
 
 from labkit.watch import private
-from labkit.world import rank
+from labkit.world import openmp, rank
 from labkit.world.wire import Wire, close_all
 
 FDS_PER_RANK = 4  # jobs, probes, stdout, stderr
@@ -101,6 +101,7 @@ class _Server:
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     kill_group(pid)  # its loader workers
+                    openmp.remove_marker(pid)
                     _tell(launch, ("exited", (launch.running.pop(pid), os.waitstatus_to_exitcode(status))))
 
     def _end(self, launch: _Launch) -> None:
@@ -112,6 +113,7 @@ class _Server:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)  # in case that it has left its group
             os.waitpid(pid, 0)
+            openmp.remove_marker(pid)
         shutil.rmtree(launch.scratch, ignore_errors=True)
         self._launches.remove(launch)
         self._selector.unregister(launch.leash)
@@ -161,5 +163,6 @@ def main(control: int, parent: int, forks: bool) -> None:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # likewise, or each rank would tidy malloc's free lists for itself
     gc.enable()
+    openmp.remove_marker(os.getpid())
     _Server(Wire(control), forks).serve(parent)
     os._exit(0)

@@ -1,7 +1,9 @@
 """Fork servers other than the usual one."""
 
 import multiprocessing
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,3 +70,26 @@ def test_a_torch_that_lacks_a_private_name_runs_unwatched_and_says_so_once(own_s
         assert "kept their" in diagnose("error", lambda: 1 / 0, launch=world.run).hint
         assert "variables are gone" in diagnose("error", lambda: 1 / dist.get_rank(), launch=world.run).hint
         assert healthy(total, launch=world.run) == [2, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+@pytest.mark.parametrize("ending", ["return", "crash"])
+def test_no_openmp_marker_is_left(own_server, ending):
+    """conda's torch makes these files itself. The wheels' OpenMP makes none, so they are planted too."""
+    pids = torch.zeros(2, dtype=torch.long).share_memory_()
+
+    def marker(pid):
+        return Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+    def main():
+        pids[dist.get_rank()] = os.getpid()
+        marker(os.getpid()).touch()
+        dist.barrier()
+        if ending == "crash" and dist.get_rank():
+            os._exit(3)
+
+    healthy(main) if ending == "return" else diagnose("crash", main)
+    server = client.fork_server().process.pid
+    marker(server).touch()
+    client.stop_servers()
+    assert [pid for pid in [*pids.tolist(), server] if marker(pid).exists()] == []
