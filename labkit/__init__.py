@@ -6,16 +6,17 @@ from typing import Any
 if sys.platform == "win32":
     raise ImportError("labkit needs Unix processes and sockets. On Windows, install it inside WSL 2.")
 
+from labkit import debug as debug  # first, since it fills in the registry
 from labkit import strategies, tasks, widgets
 from labkit.api import compare, load, train
+from labkit.debug.checks.drift import replica_distance
+from labkit.debug.verify import verify
+from labkit.network.replay import Network
 from labkit.training.comparison import Comparison
 from labkit.training.job import Job
 from labkit.training.run import Run
 from labkit.training.task import Task
-from labkit.verification import verify
-from labkit.watch.checks.drift import replica_distance
 from labkit.watch.findings import Finding, Site
-from labkit.watch.network import Network
 from labkit.watch.recorder import span
 from labkit.workshop.exercise import Exercise, check
 from labkit.workshop.progress import progress

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from labkit import strategies as built_in
+from labkit.common.notices import in_notebook
+from labkit.common.words import counted
 from labkit.training.comparison import Comparison
 from labkit.training.launch import Observer, run_all
 from labkit.training.plan import SETTINGS, Plan, at_most, name_of, needs_of, options_of, unknown
 from labkit.training.run import Run
 from labkit.training.task import Task
-from labkit.watch.findings import counted
-from labkit.watch.folder import read_folder
+from labkit.watch.registry import debugger
 from labkit.world import archive
-from labkit.world.result import Result, in_notebook
+from labkit.world.result import Result
 
 BUILT_IN = {name: getattr(built_in, name) for name in built_in.__all__}
 MOST_SEEDS = 10_000
@@ -104,7 +105,7 @@ def load(path: str | os.PathLike) -> Result | Run | Comparison:
     """Open a file that `save` wrote, or the folder of a recorded job. No code in it is run."""
     path = Path(path).expanduser()
     if path.is_dir():
-        folder = read_folder(path)
+        folder = debugger.read_folder(path)
         if folder.running:
             print(folder.running)
         return Result([None] * folder.ranks, folder.findings, folder.record)

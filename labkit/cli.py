@@ -5,9 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
-from labkit import scripts, tasks
+from labkit import tasks
 from labkit.api import compare
-from labkit.watch.findings import counted
+from labkit.common.words import counted
+from labkit.watch.registry import debugger
 from labkit.workshop import course, doctor, progress
 from labkit.world.result import WorldError
 
@@ -33,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="labkit", description="Run multi-process PyTorch, and see what happened.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    scripts.add_commands(commands)
+    debugger.add_commands(commands)
 
     lab = commands.add_parser("lab", help="copy the lessons and exercises to a folder, and open JupyterLab there")
     lab.set_defaults(command=_lab)

@@ -11,12 +11,12 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
-from labkit.watch.findings import counted
+from labkit.common.words import counted
+from labkit.shipping import take
 from labkit.world import relay
 from labkit.world.api import KEPT, World, newest_world
 from labkit.world.cells import NO_KEYBOARD, run_cell
 from labkit.world.result import conclude, expect
-from labkit.world.shipping import take
 
 
 @magics_class

@@ -17,10 +17,10 @@ import psutil
 import torch.distributed as dist
 from helpers import alive, eventually
 
-from labkit.watch.folder import VERSION, State, capacity, read_folder
+from labkit.common.frames import Place
+from labkit.debug.recorded.folder import VERSION, State, capacity, read_folder
 from labkit.watch.record import Call, Group, Signature
 from labkit.watch.ring import Ring, ring_bytes
-from labkit.watch.sites import Place
 from labkit.watch.status import Ending, Status
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -1,4 +1,4 @@
-"""Imports run one way: a part of labkit imports only from itself and from the layers below."""
+"""Imports run one way: down the layers, never in a circle, and into debug/ only through the registry."""
 
 import ast
 from pathlib import Path
@@ -7,44 +7,56 @@ import labkit
 
 PACKAGE = Path(labkit.__file__).parent
 LAYERS = [
+    {"common"},
     {"show"},
     {"watch"},
-    {"world"},
+    {"network"},
+    {"shipping", "world"},
     {"training"},
     {"strategies", "tasks"},
     {"api"},
-    {"magics", "scripts", "verification", "widgets", "workshop"},
+    {"debug", "magics", "widgets", "workshop"},
     {"cli"},
-    {"__init__", "__main__"},
+    {"", "__main__"},
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+TREES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in PACKAGE.rglob("*.py")
+}
 
 
 def imports(nodes):
-    """The parts of labkit that these statements import. A public name counts as `__init__`."""
+    """The modules of labkit that these statements import. The course's exercises are no part of the package."""
     for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for top, part, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                if top == "labkit":
-                    yield part if part in HEIGHT else "__init__"
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in TREES)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "Imports are absolute."
+            if node.module in TREES:
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in TREES else node.module for name in names)
 
 
-def modules():
-    for path in PACKAGE.rglob("*.py"):
-        yield (
-            path.relative_to(PACKAGE),
-            path.relative_to(PACKAGE).parts[0].removesuffix(".py"),
-            ast.parse(path.read_text()),
-        )
+GRAPH = {module: set(imports(ast.walk(tree))) for module, tree in TREES.items()}  # in functions and for types too
+EDGES = [(module, imported) for module, all_imported in GRAPH.items() for imported in all_imported]
 
 
-def test_nothing_imports_from_its_own_layer_or_above():
-    found = [(path, own, part) for path, own, tree in modules() for part in imports(ast.walk(tree))]
-    assert len(found) > 100
-    assert [(str(path), part) for path, own, part in found if part != own and HEIGHT[part] >= HEIGHT[own]] == []
+def part(module):
+    return f"{module}.".split(".")[1]
+
+
+def test_nothing_imports_from_a_higher_layer():
+    assert len(EDGES) > 100
+    assert [(one, other) for one, other in EDGES if HEIGHT[part(other)] > HEIGHT[part(one)]] == []
+
+
+def test_only_the_public_names_are_imported_from_debug():
+    assert {one for one, other in EDGES if part(other) == "debug" and part(one) != "debug"} == {"labkit"}
 
 
 def test_the_core_imports_show_only_when_asked_to_display():
-    core = [(path, tree) for path, own, tree in modules() if own in ("watch", "world", "training")]
-    assert core and [str(path) for path, tree in core if "show" in imports(tree.body)] == []
+    core = [module for module in TREES if part(module) in ("watch", "world", "shipping", "training", "debug")]
+    assert core and [module for module in core if "show" in map(part, imports(TREES[module].body))] == []

@@ -1,5 +1,6 @@
 """The built-in strategies. Each is a plain function of one Job, and repeats the loop so that it reads on its own."""
 
+from labkit.common.frames import Role, declare
 from labkit.strategies.allreduce import allreduce
 from labkit.strategies.ddp import ddp
 from labkit.strategies.fsdp import fsdp
@@ -11,3 +12,5 @@ from labkit.strategies.single import single
 from labkit.strategies.zero import zero
 
 __all__ = ["allreduce", "ddp", "fsdp", "hogwild", "local_sgd", "queue", "shared_grads", "single", "zero"]
+
+declare(__file__, Role.EXAMPLE)

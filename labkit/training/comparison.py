@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from labkit.common.words import counted
+from labkit.network.replay import Network
 from labkit.training.run import Run, conditions
-from labkit.watch.findings import counted
-from labkit.watch.network import Network
 from labkit.world import archive
 
 if TYPE_CHECKING:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from labkit.shipping import pack_value
 from labkit.training.job import Job
 from labkit.training.plan import Plan
 from labkit.training.policies import Evaluator
@@ -32,7 +33,6 @@ from labkit.world.api import launch
 from labkit.world.forkserver import fork_server
 from labkit.world.protocol import close_all
 from labkit.world.result import Result, conclude
-from labkit.world.shipping import pack_value
 
 # Called during a run with its label, the share of all the work that is done, its curve so far, and the finished runs.
 Observer = Callable[[str, float, np.ndarray, dict[str, list[Run]]], None]

@@ -8,15 +8,16 @@ import pandas as pd
 import torch
 from torch import nn
 
+from labkit.common.notices import warn
+from labkit.common.words import listed, name_ranks
 from labkit.training.plan import Plan, unwrapped
 from labkit.training.report import Point, Report
 from labkit.training.run import Run, Setting, Stint, calls_during
 from labkit.training.scoring import SAMPLE_ROWS, score
 from labkit.training.weights import Weights, has_changed, load
-from labkit.watch.findings import Finding, Site, listed, name_ranks, site_at
+from labkit.watch.findings import Finding, Site, site_at
 from labkit.watch.record import Record
 from labkit.world.options import usable_cores
-from labkit.world.relay import warn
 
 
 def make_run(

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from labkit.common.words import listed
 from labkit.training.policies import POLICIES, Policy
 from labkit.training.task import Task
-from labkit.watch.findings import listed
 from labkit.world.options import Options, check_ignore, check_options, check_timeout, choose_devices, whole_number
 
 MOST_EPOCHS = 1_000_000

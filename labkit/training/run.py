@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from labkit.watch.findings import Finding, counted
-from labkit.watch.network import Network, steps_and_bytes
+from labkit.common.words import counted
+from labkit.network.replay import Network, steps_and_bytes
+from labkit.watch.findings import Finding
 from labkit.watch.record import CALL_COLUMNS, Record
 from labkit.world import archive
 from labkit.world.result import check_network

@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.data import Dataset
 
+from labkit.common.notices import warn
+from labkit.common.tensors import fingerprint
 from labkit.training.task import Task, evaluating, fetch, one_number, seeded, weight_of
 from labkit.training.weights import tensors_of
-from labkit.watch.checks.check import checksum
-from labkit.world.relay import warn
 
 SAMPLE_ROWS = 2048
 _FEWEST_ROWS = 128
@@ -199,12 +199,12 @@ class _Padding(NamedTuple):
         """The one that makes `both` of the others, in any order of the rows, since `collate` may sort them."""
         if not (torch.is_tensor(both) and both.dim() > 1 and both.numel() and narrow.shape[1:] != both.shape[1:]):
             return None
-        wanted, rows = sorted(map(checksum, both)), both.flatten(1)
+        wanted, rows = sorted(map(fingerprint, both)), both.flatten(1)
         for on_the_left, edge in ((False, rows[:, -1]), (True, rows[:, 0])):
             for value, _ in collections.Counter(edge.tolist()).most_common(3):
                 padding = cls(on_the_left, value)
                 parts = [padding.widen(part, both.shape) for part in (narrow, wide)]
-                if sorted(map(checksum, torch.cat(parts))) == wanted:
+                if sorted(map(fingerprint, torch.cat(parts))) == wanted:
                     return padding
         return None
 

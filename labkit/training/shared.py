@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from labkit.world.shipping.storages import reduce_typed, reduce_untyped
+from labkit.shipping.storages import reduce_typed, reduce_untyped
 from labkit.world.table import shared_storage
 
 MOST_CURVE_POINTS = 25

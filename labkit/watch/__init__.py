@@ -11,3 +11,7 @@
 To watch a process, call `hooks.install()` and then `recorder.start(...)`. `Record`, `Status`, `Ending` and the notes
 are plain data: `msgspec.to_builtins` and `msgspec.convert` take them to JSON's types and back.
 """
+
+from labkit.common.frames import Role, declare
+
+declare(__file__, Role.HOOK)

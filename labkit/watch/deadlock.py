@@ -8,7 +8,8 @@ have stood still, using no CPU, for a moment.
 import functools
 from collections.abc import Collection
 
-from labkit.watch.findings import PARENT, Finding, Site, counted, name_ranks, site_at
+from labkit.common.words import PARENT, counted, name_ranks
+from labkit.watch.findings import Finding, Site, site_at
 from labkit.watch.record import GROUP_MAKING, NOBODY, POINT_TO_POINT, Call, message_channel
 from labkit.watch.status import Status
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit.watch import checks, deadlock
-from labkit.watch.checks import ipc
-from labkit.watch.checks.ddp import DIFFERENT_MODELS, different_models
+from labkit.common.words import name_ranks
+from labkit.watch import deadlock, ipc
 from labkit.watch.deadlock import Statuses
 from labkit.watch.failures import Failure, error_finding
-from labkit.watch.findings import Finding, name_ranks
-from labkit.watch.mismatch import mismatch_finding
+from labkit.watch.findings import Finding
+from labkit.watch.mismatch import DIFFERENT_MODELS, different_models, mismatch_finding
 from labkit.watch.record import Call, Record
+from labkit.watch.registry import Notes, debugger
 from labkit.watch.status import Ending
 
 _UNPAIRED = (
@@ -34,12 +34,12 @@ class Diagnosis:
     record: Record
     endings: dict[int, Ending]
     statuses: Statuses = field(default_factory=Statuses)
-    notes: dict[int, checks.Notes] = field(default_factory=dict)  # of the ranks that have no ending
+    notes: dict[int, Notes] = field(default_factory=dict)  # of the ranks that have no ending
     idle: dict[int, str] = field(default_factory=dict)  # ranks that are not running for another reason, and why
 
     def warnings(self, ask: Callable[..., Any] = lambda *_: None) -> list[Finding]:
         """What the checks make of the notes."""
-        return checks.findings(self._all_notes(), self.record, ask)
+        return debugger.findings(self._all_notes(), self.record, ask)
 
     def error(self, failures: dict[int, Failure]) -> Finding:
         finding = error_finding(failures)
@@ -100,7 +100,7 @@ class Diagnosis:
                 words[rank] = "returned, having made no call" if self.record.watched else "returned"
         return words
 
-    def _all_notes(self) -> dict[int, checks.Notes]:
+    def _all_notes(self) -> dict[int, Notes]:
         return self.notes | {rank: ending.notes for rank, ending in self.endings.items()}
 
     def _outlines(self) -> dict[int, dict]:

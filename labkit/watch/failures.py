@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from labkit.watch import hooks
-from labkit.watch.checks.check import Explanation
-from labkit.watch.findings import Finding, name_ranks, site_at
-from labkit.watch.sites import LABKIT, Place, first_users_place, is_users, relabel
+from labkit.common.frames import LABKIT, Place, first_users_place, is_users, relabel
+from labkit.common.words import name_ranks
+from labkit.watch.findings import Explanation, Finding, site_at
+from labkit.watch.recorder import current_recorder
 
 # The backends' own words for it. A user's database may refuse a connection too.
 _LOST_PEER = re.compile(
@@ -74,7 +74,8 @@ def capture(error: BaseException) -> Failure:
     report.stack[:] = [frame for frame in report.stack if is_users(frame.filename) or frame in innermost]
     message, text = str(report).strip(), "".join(report.format()).rstrip()
     headline = ": ".join(filter(None, [type(error).__name__, message.partition("\n")[0][:300]]))
-    explanations = hooks.recorder.checks.tell("explain", error) if hooks.recorder else []
+    recorder = current_recorder()
+    explanations = recorder.checks.tell("explain", error) if recorder else []
     return Failure(
         f"SystemExit({error.code!r})" if isinstance(error, SystemExit) else headline,
         first_users_place((frame.filename, frame.lineno or 0) for frame in reversed(report.stack)),
@@ -83,7 +84,7 @@ def capture(error: BaseException) -> Failure:
         lost_peer=isinstance(error, dist.DistNetworkError) or bool(_LOST_PEER.search(message[:2000])),
         hint=next((hint for pattern, hint in _HINTS.items() if re.search(pattern, whole[-20_000:], re.DOTALL)), ""),
         explanation=next(filter(None, explanations), None),
-        patience=3.0 if hooks.recorder and _UNREADABLE.search(headline) else 0.0,
+        patience=3.0 if current_recorder() and _UNREADABLE.search(headline) else 0.0,
     )
 
 

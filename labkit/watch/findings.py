@@ -2,14 +2,14 @@
 
 import dataclasses
 import linecache
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from labkit.watch.sites import Place, label
+from labkit.common.frames import Place, label
+from labkit.common.words import name_ranks
 
 FAILURES = ("mismatch", "deadlock", "ddp", "error", "crash", "timeout")  # these end a run; other kinds are warnings
-PARENT = -1  # stands where a rank would, for the process of a script that starts the ranks itself
 
 
 @dataclass(frozen=True)
@@ -77,35 +77,14 @@ class Finding:
         return report(self.kind, self.summary, self._rows(), self.details, self.hint, severe=self.kind in FAILURES)
 
 
+class Explanation(NamedTuple):
+    summary: str
+    hint: str
+    parameters: list[str]
+
+
 def _agreeing(doing: str, ranks: list[int]) -> str:
     """What one rank does, said of several."""
     verb, space, rest = doing.partition(" ")
     plurals = {"is": "are", "was": "were", "has": "have", "does": "do", "waits": "wait"}
     return plurals.get(verb, verb) + space + rest if len(set(ranks)) > 1 else doing
-
-
-def listed(words: Iterable[object], most: int = 8) -> str:
-    """`a, b and c`, cut short when there are many."""
-    items = [str(word) for word in words]
-    if len(items) > most:
-        items[most - 1 :] = [f"{len(items) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, `ranks 0 and 1`, `ranks 0 to 6 and 8 to 1023`."""
-    ordered = sorted(set(ranks))
-    if ordered and ordered[0] == PARENT:
-        return f"the parent and {name_ranks(ordered[1:])}" if ordered[1:] else "the parent"
-    stretches: list[list[int]] = []
-    for rank in ordered:
-        if stretches and stretches[-1][-1] == rank - 1:
-            stretches[-1].append(rank)
-        else:
-            stretches.append([rank])
-    words = [word for run in stretches for word in ([f"{run[0]} to {run[-1]}"] if len(run) > 3 else map(str, run))]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listed(words, most=16)}"
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.watch import hooks
+from labkit.watch import torch_internals
 from labkit.watch.agreement import digest
 from labkit.watch.record import POINT_TO_POINT, Call, Group
 
@@ -31,8 +31,8 @@ class Groups:
     def announce(self, rank: int, name: str, members: tuple[int, ...], place_in_group: int | None) -> Group | None:
         """Called as a group is about to be made. Returns it if this rank has to meet others for that."""
         # A destroyed group is let go only here, never inside a destructor that holds the GIL.
-        self._known = {group: known for group, known in self._known.items() if hooks.is_registered(group)}
-        self._kept = [group for group in self._kept if hooks.is_registered(group)]
+        self._known = {group: known for group, known in self._known.items() if torch_internals.is_registered(group)}
+        self._kept = [group for group in self._kept if torch_internals.is_registered(group)]
         if not dist.is_initialized():
             self.renumbered = place_in_group != rank
             if len(members) > 1:
@@ -52,7 +52,7 @@ class Groups:
         if (known := self._known.get(group)) is not None:
             return known
         named = Group("?", tuple(range(group.size())))
-        if hooks.is_registered(group):
+        if torch_internals.is_registered(group):
             named = self._named(str(group.group_name), tuple(dist.get_process_group_ranks(group)))
             if self.renumbered or len(named.members) == 1 or dist.get_backend(group) == "fake":
                 named = named._replace(key="")

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from itertools import islice
 
-from labkit.watch.checks.ddp import different_models
+from labkit.common.words import counted, listed, name_ranks
 from labkit.watch.deadlock import Statuses
-from labkit.watch.findings import Finding, counted, listed, name_ranks
+from labkit.watch.findings import Finding, Site
 from labkit.watch.operators import FAMILY
 from labkit.watch.record import GROUP_MAKING, POINT_TO_POINT, Call, Record
 
+DIFFERENT_MODELS = ("DDP expects same model across all ranks", "of the same param in process 0")
 _LOOK_BACK = 1000
 _ASPECTS: dict[str, Callable[[Call], object]] = {
     "operation": lambda call: FAMILY.get(call.op, call.op),
@@ -121,3 +122,23 @@ def _hint(aspect: str, calls: list[Call]) -> str:
     if calls[0].op in POINT_TO_POINT and aspect == "size":
         return "The receiver's buffer must be the size of the message. If that varies, send the size first."
     return _HINTS[aspect]
+
+
+def different_models(outlines: dict[int, dict[str, str]], sites: list[Site]) -> Finding | None:
+    names = dict.fromkeys(name for outline in outlines.values() for name in outline)
+    differing = [name for name in names if len({outline.get(name) for outline in outlines.values()}) > 1]
+    if not differing:
+        return None
+    lines = [
+        f"{name}: " + ", ".join(f"{outline.get(name, 'absent')} on rank {rank}" for rank, outline in outlines.items())
+        for name in differing[:8]
+    ]
+    return Finding(
+        "ddp",
+        f"DDP was given different models on different ranks: they disagree on {listed(differing)}.",
+        sites,
+        "Build the same model on every rank, with the same parameters frozen. If a size comes from the data, such as "
+        "a vocabulary, agree on it first: compute it from all the data, or broadcast it from rank 0.",
+        differing,
+        "\n".join(lines),
+    )

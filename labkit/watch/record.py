@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from labkit.watch.findings import Site, name_ranks, site_at
-from labkit.watch.sites import Place, label
+from labkit.common.frames import Place, label
+from labkit.common.words import name_ranks
+from labkit.watch.findings import Site, site_at
 
 if TYPE_CHECKING:
     import pandas as pd

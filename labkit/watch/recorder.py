@@ -15,20 +15,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.watch import hooks
+from labkit.common.frames import users_place
+from labkit.watch import origins, torch_internals
 from labkit.watch.agreement import Agreement, Terms, digest
-from labkit.watch.checks import Checks
 from labkit.watch.handles import Groups, Handles
 from labkit.watch.operators import FAMILY, Payload, read_payload
 from labkit.watch.record import NOBODY, Call, Group, Signature
+from labkit.watch.registry import debugger
 from labkit.watch.ring import Ring
-from labkit.watch.sites import users_place
 
 _MOST_CHANNELS = 10_000  # each tag of send and recv makes one
 _MOST_POLLED = 256
 _CONFLICT_SECONDS = 3.0  # NCCL's first call blocks until every rank has come, so it is never seen to be accepted
 _REAL_TIMEOUT = timedelta(seconds=60)  # a wait with a shorter limit is meant to run out, so it is no deadlock
 _SCHEDSTAT = "/proc/thread-self/schedstat"
+
+_current: "Recorder | None" = None
 
 
 def start(
@@ -47,14 +49,25 @@ def start(
     With an `agreement` that the ranks share, a call that differs is given to `on_mismatch` and never made.
     `on_store` gets the store that the ranks meet in, before they do.
     """
-    hooks.recorder = recorder = Recorder(rank, ring, agreement, on_mismatch, on_store)
+    global _current
+    _current = recorder = Recorder(rank, ring, agreement, on_mismatch, on_store)
     if checked:
         recorder.checks.start(ignore, drift_every_step)
     recorder.begin()
     return recorder
 
 
-os.register_at_fork(after_in_child=lambda: setattr(hooks, "recorder", None))
+def current_recorder() -> "Recorder | None":
+    return _current
+
+
+def stop() -> None:
+    """Watch this process no longer."""
+    global _current
+    _current = None
+
+
+os.register_at_fork(after_in_child=stop)
 
 
 class Recorder:
@@ -67,7 +80,7 @@ class Recorder:
         on_store: Callable,
     ) -> None:
         self.rank, self.ring, self.agreement = rank, ring, agreement
-        self.groups, self.handles, self.checks = Groups(), Handles(on_dropped=self._dropped), Checks(self)
+        self.groups, self.handles, self.checks = Groups(), Handles(on_dropped=self._dropped), debugger.make_checks(self)
         self.counts: dict[str, int] = {}  # calls made, by channel
         self.latest: dict[str, Call] = {}  # by channel
         self.open: dict[Call, Any] = {}  # calls not known to have ended, oldest first, with their futures if any
@@ -93,13 +106,13 @@ class Recorder:
             self.checks.tell("on_unwaited", call)
         self.checks.tell("on_end", returned)
 
-    def on_call(self, invocation: hooks.Invocation, caller: FrameType) -> Any:
+    def on_call(self, invocation: torch_internals.Invocation, caller: FrameType) -> Any:
         start, queued, cpu = self._clocks()
         group, ordering = self.groups.lookup(invocation.group)
         payload = read_payload(invocation.operator, invocation.buffers, invocation.options, len(group.members))
         if payload.device == "meta":  # torch.compile is tracing
             return invocation.dispatch(invocation.boxed_group)
-        place, origin, from_python = hooks.trace_call(caller)
+        place, origin, from_python = origins.trace_call(caller)
         signature = Signature(payload.op, place, group, payload.dtype, payload.reduce_op, origin, payload.device)
         peer = group.members[payload.peer] if payload.peer in range(len(group.members)) else NOBODY  # type: ignore[index]
         call = Call(self.rank, signature, peer, payload.tag, payload.size, payload.nbytes, start=start, cpu_start=cpu)
@@ -109,7 +122,7 @@ class Recorder:
             with self._blocking(call, self._terms(call, payload), judged=limit > _REAL_TIMEOUT):
                 return invocation.dispatch(invocation.boxed_group)
 
-        is_async = invocation.options.get("async_op", True) and not hooks.is_blocking_message(caller)
+        is_async = invocation.options.get("async_op", True) and not origins.is_blocking_message(caller)
         is_functional = is_async and not from_python and not origin.startswith("DDP")
         is_bucket = not from_python and origin == "DDP gradients"
         if self._is_held or not (is_bucket or is_functional or (is_async and from_python)):
@@ -123,7 +136,7 @@ class Recorder:
             try:
                 if self._is_in_conflict(terms, accepted=False):
                     if payload.device == "cpu":
-                        hooks.try_arguments(invocation)  # a call that torch rejects is no mismatch
+                        torch_internals.try_arguments(invocation)  # a call that torch rejects is no mismatch
                     self._stop_at(call)
                 result = invocation.dispatch(invocation.boxed_group)
             except BaseException:
@@ -133,7 +146,7 @@ class Recorder:
                 self.agreement.settle(self.rank, terms, accepted=True)
         if call.seq:
             self.latest[call.channel] = call
-        self._follow(call, hooks.work_of(result), from_python, is_async)
+        self._follow(call, torch_internals.work_of(result), from_python, is_async)
         if is_bucket:
             self._will_be_waited_for(call)
         elif is_functional:
@@ -212,7 +225,7 @@ class Recorder:
         if work is None:
             self._end(call)
             return
-        future = hooks.future_of(work) if is_async or not from_python else None
+        future = torch_internals.future_of(work) if is_async or not from_python else None
         if future:
             self.open[call] = future
             future.add_done_callback(lambda _: self._end(call))
@@ -222,14 +235,14 @@ class Recorder:
     def _will_be_waited_for(self, call: Call) -> None:
         """DDP waits for all its buckets, and for the futures of its hooks, once backward has computed everything."""
         self._unseen_waits[:] = *self._unseen_waits[-1000:], call
-        if (backward := hooks.backward_pass()) not in (-1, self._backward):
+        if (backward := torch_internals.backward_pass()) not in (-1, self._backward):
             self._backward = backward
-            hooks.after_backward(self._hold_after_backward)
+            torch_internals.after_backward(self._hold_after_backward)
 
     def _hold_after_backward(self) -> None:
         self._is_held = True  # a hook's further calls, from gloo's threads, hold this one up too
         self._block(*self._take_unseen_waits())
-        hooks.after_backward(self._resume)  # which comes after DDP's own callback
+        torch_internals.after_backward(self._resume)  # which comes after DDP's own callback
 
     def _resume(self) -> None:
         self._is_held = False
@@ -294,7 +307,7 @@ class Recorder:
         try:
             result = wait(awaited, *args, **kwargs)
             if call is not None and call.peer == NOBODY and call.op == "recv":
-                call.peer = call.group.members[hooks.source_of(awaited)]
+                call.peer = call.group.members[torch_internals.source_of(awaited)]
                 self._number(call)
             return result
         finally:
@@ -320,7 +333,7 @@ class Recorder:
         return done
 
     def on_new_group(self, make: Callable, *args: Any, **kwargs: Any) -> Any:
-        name, members, own_place, store = hooks.new_group_arguments(make, *args, **kwargs)
+        name, members, own_place, store = torch_internals.new_group_arguments(make, *args, **kwargs)
         if len(members) > 1 and not dist.is_initialized():
             self._on_store(store)
         group, port, self.port = self.groups.announce(self.rank, name, members, own_place), self.port, None
@@ -354,7 +367,7 @@ class Recorder:
 @contextmanager
 def span(name: str) -> Iterator[None]:
     """Label a stretch of this rank's timeline. Does nothing outside a watched rank."""
-    recorder = hooks.recorder
+    recorder = _current
     if recorder is None:
         yield
         return

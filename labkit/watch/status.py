@@ -11,11 +11,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from labkit.watch import hooks
-from labkit.watch.checks import ipc
+from labkit.common.frames import TORCH, Place, Role, role_of, users_place
+from labkit.watch import ipc
 from labkit.watch.failures import Failure, capture
 from labkit.watch.record import POINT_TO_POINT, Call
-from labkit.watch.sites import LABKIT, TORCH, Place, users_place
+from labkit.watch.recorder import current_recorder
 
 # Where a thread's innermost Python frame is while torch's C++ waits for a call.
 _WAITS_INSIDE = tuple(TORCH + path for path in ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py"))
@@ -63,18 +63,19 @@ class Ending:
 def take_ending(failure: Failure | None = None, clean_exit: Failure | None = None, is_last: bool = True) -> Ending:
     """From the thread that did the work. Unless it `is_last`, a handle may still be waited for."""
     ending = Ending(time.monotonic(), failure, clean_exit)
-    if recorder := hooks.recorder:
+    if recorder := current_recorder():
         recorder.end(failure is None, is_last)
         ending.status, ending.notes = _status_of_calls(recorder.rank), take_notes()
     return ending
 
 
 def take_notes() -> dict[str, Any]:
-    return hooks.recorder.checks.notes() if hooks.recorder else {}
+    recorder = current_recorder()
+    return recorder.checks.notes() if recorder else {}
 
 
 def _status_of_calls(rank: int) -> Status:
-    if (recorder := hooks.recorder) is None:
+    if (recorder := current_recorder()) is None:
         return Status(rank)
     calls = dict(recorder.counts), list(recorder.latest.values()), list(recorder.open)
     return Status(recorder.rank, recorder.events, *calls, list(recorder.groups.left), recorder.groups.all_paired)
@@ -87,7 +88,8 @@ def take_status(rank: int) -> Status:
     main, status = threading.main_thread().ident or 0, _status_of_calls(rank)
     status.place, status.taken = users_place(frames[main]), time.monotonic()
     status.cpu, status.runnable = time.process_time() - time.thread_time(), _runnable_threads()
-    waiting = dict(hooks.recorder.waiting) if hooks.recorder else {}
+    recorder = current_recorder()
+    waiting = dict(recorder.waiting) if recorder else {}
     collectives = [call for call in status.open if call.op not in POINT_TO_POINT]
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm")}
     status.ipc_wait, status.all_wait = ipc.waiting_for(frames[main]), True
@@ -107,7 +109,7 @@ def take_status(rank: int) -> Status:
 
 
 def _waits_inside_torch(frame: FrameType, collectives: list[Call]) -> bool:
-    while frame.f_back and frame.f_code.co_filename.startswith(LABKIT + "scripts/"):  # a rehearsal stands in between
+    while frame.f_back and role_of(frame.f_code.co_filename) is Role.HOOK:  # a rehearsal stands in between
         frame = frame.f_back
     # A monitored_barrier that is not among the judged waits has a short time limit of its own.
     is_timed = any(call.op == "monitored_barrier" for call in collectives)

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
-from labkit.watch.checks import WARNINGS
-from labkit.watch.findings import FAILURES, Finding, counted, listed
+from labkit.common.frames import is_users
+from labkit.common.words import counted, listed
+from labkit.watch.findings import FAILURES, Finding
 from labkit.watch.recorder import span
-from labkit.watch.sites import is_users
+from labkit.watch.registry import debugger
 from labkit.world.api import launch
 from labkit.world.options import check_options
 from labkit.world.result import Result
@@ -28,7 +29,7 @@ Hint = str | tuple[str, str]  # the second of a pair stays behind a click
 TIME_LIMIT = 10.0  # seconds for one trial; a right answer needs a small fraction of one
 _SPAN = "your function"
 # The other detectors guess at what a program means, which an exercise knows. A guess must never fail an answer.
-_IGNORED = [kind for kind in WARNINGS if kind not in ("drift", "unwaited", "strided")]
+_IGNORED = [kind for kind in debugger.warnings if kind not in ("drift", "unwaited", "strided")]
 _HINTS = {
     "timeout": "Look at the lines above for a loop that never ends, or a wait for something that never comes.",
     "error": "Start with the last line of the traceback. Whatever you print in the function shows above the verdict.",
@@ -100,7 +101,7 @@ class Attempt:
         if _is_stub(finding):
             raise NotAttempted("The function still raises NotImplementedError.")
         hints, report = [*self._hints.items(), *_HINTS.items()], finding.summary + finding.details
-        reserved = (*FAILURES, *WARNINGS, "wrong", "calls", "bytes")
+        reserved = (*FAILURES, *debugger.warnings, "wrong", "calls", "bytes")
         by_words = (hint for key, hint in hints if key not in reserved and key in report)
         by_kind = (hint for key, hint in hints if key == finding.kind)
         hint = next(by_words, None) or next(by_kind, finding.hint)

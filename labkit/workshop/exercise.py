@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from labkit.watch.findings import listed
+from labkit.common.words import listed
 from labkit.workshop.attempt import Attempt, Hint, Mistake, NotAttempted, call
 from labkit.workshop.progress import save
 from labkit.workshop.values import difference, same

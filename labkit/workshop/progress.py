@@ -11,9 +11,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from labkit.watch.findings import listed
+from labkit.common.notices import warn
+from labkit.common.words import listed
 from labkit.workshop.verdict import COLOURS, VERSION, Verdict
-from labkit.world.relay import warn
 
 FILE = "labkit-progress.json"
 _DATE_OR_TRUTH = re.compile(r"(?i)(true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\W\d]*\d)\s*")

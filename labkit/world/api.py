@@ -12,17 +12,19 @@ from typing import Any, Self
 
 import torch
 
+from labkit.common.notices import notice
+from labkit.common.words import name_ranks
+from labkit.shipping import Loans, look_up, packed
 from labkit.watch.deadlock import Statuses
 from labkit.watch.diagnose import Diagnosis
-from labkit.watch.findings import Finding, name_ranks
+from labkit.watch.findings import Finding
 from labkit.watch.record import Record
 from labkit.world.forkserver import fork_server
-from labkit.world.listener import Listener, notice
+from labkit.world.listener import Listener
 from labkit.world.options import Options, check_function, check_options, check_timeout, whole_number
 from labkit.world.ranks import Ranks
 from labkit.world.relay import Relay
 from labkit.world.result import Result, conclude
-from labkit.world.shipping import Loans, look_up, packed
 from labkit.world.supervisor import Supervisor
 
 

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from labkit.watch.findings import Finding, listed
+from labkit.common.notices import warn
+from labkit.common.words import listed
+from labkit.watch.findings import Finding
 from labkit.watch.record import Record
-from labkit.world.relay import warn
 
 VERSION = 1
 _DOCUMENT = "labkit.json"

@@ -6,7 +6,6 @@ import os
 import selectors
 import signal
 import socket
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -187,12 +186,6 @@ class Listener:
 
 def _has_wound_down(process: Process) -> bool:
     return process.is_gone or bool(process.ending and not process.ending.failure and not process.takes_more)
-
-
-def notice(text: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # nobody is reading
-        sys.stderr.write(f"labkit: {text}\n")
-        sys.stderr.flush()
 
 
 @functools.cache

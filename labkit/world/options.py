@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from labkit.watch.checks import WARNINGS
-from labkit.watch.findings import FAILURES, listed
+from labkit.common.words import listed
+from labkit.watch.findings import FAILURES
+from labkit.watch.registry import debugger
 
 MAX_RANKS = 64
 
@@ -53,9 +54,11 @@ def check_ignore(ignore: object) -> tuple[str, ...]:
         raise TypeError(f"ignore must list kinds of finding, such as ['drift']; got {ignore!r}.")
     kinds = tuple(kind.strip().lower() if isinstance(kind, str) else kind for kind in kinds)
     for kind in kinds:
-        if kind not in WARNINGS:
+        if kind not in debugger.warnings:
             why = "the ranks cannot go on after it" if kind in FAILURES else "there is no such kind of finding"
-            raise ValueError(f"Cannot ignore {kind!r}: {why}. These can be ignored: {listed(WARNINGS, most=20)}.")
+            raise ValueError(
+                f"Cannot ignore {kind!r}: {why}. These can be ignored: {listed(debugger.warnings, most=20)}."
+            )
     return kinds
 
 

@@ -7,7 +7,7 @@ import traceback
 
 import psutil
 
-from labkit.watch.sites import is_users, package_of
+from labkit.common.frames import is_users, package_of
 
 _SERVICES = "multiprocessing.resource_tracker", "torch_shm_manager"
 _HOUSEKEEPERS = {"ipykernel", "IPython", "debugpy", "tqdm"}

@@ -18,15 +18,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from labkit.watch import hooks, recorder, sites
+from labkit.common import frames
+from labkit.shipping import pack_value, unpack_call
+from labkit.watch import hooks, recorder
 from labkit.watch.agreement import Agreement
 from labkit.watch.failures import Failure, capture, is_a_return
+from labkit.watch.recorder import current_recorder
 from labkit.watch.ring import Ring
 from labkit.watch.status import take_ending, take_notes, take_status
 from labkit.world import exiting, outsiders
 from labkit.world.protocol import Assignment, Finished, Setup, Started, Stopped, Unwatched, Wire, close_all
 from labkit.world.rendezvous import OneWorldForAccelerate, replace_tcp_store
-from labkit.world.shipping import pack_value, unpack_call
+from labkit.world.scheduling import calm_gloo
 
 DUMP_STACK = signal.SIGURG  # ignored by default, so harmless before the handler is there
 
@@ -45,7 +48,7 @@ _last_error: BaseException | None = None  # keeps the failed work's tensors and 
 handlers: dict[str, Callable] = {  # of the supervisor's requests
     "status": lambda: take_status(link.setup.rank if link else 0),
     "notes": take_notes,
-    "check": lambda kind, question: hooks.recorder and hooks.recorder.checks.answer(kind, question),
+    "check": lambda kind, question: (own := current_recorder()) and own.checks.answer(kind, question),
     "threads": lambda: outsiders.has_other_threads(threading.main_thread()),
     "has handler": exiting.has_handler,
     "interrupt": exiting.interrupt,
@@ -66,7 +69,7 @@ def preload() -> None:
     import multiprocessing.synchronize  # noqa: F401
 
     np.random.seed()
-    sites.is_users("/first/use.py")
+    frames.is_users("/first/use.py")
     getattr(torch._dynamo.trace_rules, "clear_lru_cache", int)()  # as init_process_group does
     torch.set_num_threads(1)
     torch.nn.Linear(2, 2)(torch.ones(2, 2))
@@ -170,7 +173,7 @@ def _adopt(setup: Setup, folder: int, stdin: int | None = None) -> None:
 
 def _join_group(setup: Setup) -> None:
     replace_tcp_store(setup.scratch)
-    hooks.calm_gloo()
+    calm_gloo()
     sys.meta_path.insert(0, OneWorldForAccelerate(setup.options.backend == "gloo" and _device.type == "cpu"))
     if backend := setup.options.backend:
         dist.init_process_group(
@@ -222,8 +225,8 @@ def _run(assignment: Assignment, parcel: list[int], work: Wire, exit_is_clean: b
     pid, is_last = os.getpid(), assignment.is_last
     _last_error, value, clean_exit, fds = None, None, None, []
     try:
-        if hooks.recorder:
-            hooks.recorder.begin()
+        if watching := current_recorder():
+            watching.begin()
         work.send(Started(time.monotonic()))
         fn, args = unpack_call(parcel)
         work.send(Started(time.monotonic()))

@@ -20,14 +20,15 @@ from typing import Any
 
 import psutil
 
+from labkit.common.frames import Place
+from labkit.common.words import counted
 from labkit.watch.agreement import AGREEMENT_BYTES
 from labkit.watch.failures import place_in_dump
-from labkit.watch.findings import Finding, counted
-from labkit.watch.hooks import LOOPBACK
+from labkit.watch.findings import Finding
 from labkit.watch.record import Record
 from labkit.watch.ring import RING_BYTES, Ring
-from labkit.watch.sites import Place
 from labkit.watch.status import Ending, Status
+from labkit.watch.torch_internals import LOOPBACK
 from labkit.world.forkserver import ForkServer, fork_server
 from labkit.world.options import Options
 from labkit.world.protocol import Setup, Wire, anonymous_file, close_all

@@ -16,12 +16,12 @@ import signal
 import sys
 import threading
 import time
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from labkit.watch.findings import PARENT
-from labkit.watch.sites import relabel, users_place
+from labkit.common.frames import relabel
+from labkit.common.notices import warn
+from labkit.common.words import PARENT
 
 _LONGEST_LINE = 10_000
 _LINE_COST = 100  # in characters: a browser pays for each line as well as for its text
@@ -217,12 +217,6 @@ def show(rank: int, bundle: dict[str, Any], metadata: dict[str, Any]) -> None:
         display(bundle, metadata=metadata, raw=True)
     else:
         print(label, bundle.get("text/plain", "").replace("\n", "\n" + " " * (len(label) + 1)))
-
-
-def warn(text: str) -> None:
-    """At the user's line, and each time that the line runs."""
-    filename, lineno, *_ = users_place(sys._getframe())
-    warnings.warn_explicit(f"labkit: {text}", RuntimeWarning, filename, lineno)
 
 
 # In a rank

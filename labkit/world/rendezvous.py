@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from labkit.watch import hooks
+from labkit.watch.recorder import current_recorder
 
 
 def replace_tcp_store(scratch: str) -> None:
@@ -20,8 +20,8 @@ def replace_tcp_store(scratch: str) -> None:
     def file_store(
         hostname: str, port: int, rank: int, size: int, timeout: timedelta, *_: Any, **__: Any
     ) -> dist.Store:
-        if hooks.recorder:
-            hooks.recorder.port = port
+        if recorder := current_recorder():
+            recorder.port = port
         store = dist.FileStore(meeting(scratch, f"port-{port}-{size}", rank), -1) if size > 1 else dist.HashStore()
         store.set_timeout(timeout)
         return store

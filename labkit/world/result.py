@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from labkit.watch.checks import WARNINGS
-from labkit.watch.findings import FAILURES, Finding, counted, listed
-from labkit.watch.network import Network
+from labkit.common.notices import in_notebook, warn
+from labkit.common.words import counted, listed
+from labkit.network.replay import Network
+from labkit.watch.findings import FAILURES, Finding
 from labkit.watch.record import CALL_COLUMNS, Record
-from labkit.watch.sites import shell
+from labkit.watch.registry import debugger
 from labkit.world import archive
-from labkit.world.relay import warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -157,8 +157,8 @@ _expectation: contextvars.ContextVar[Expectation | None] = contextvars.ContextVa
 def expect(kind: str, *or_kinds: str) -> Iterator[Expectation]:
     """Show the report of a failure of this kind and go on. Fail if it does not happen."""
     kinds = (kind, *or_kinds)
-    if unknown := [name for name in kinds if name not in FAILURES + WARNINGS]:
-        raise ValueError(f"Unknown kind {unknown[0]!r}. The kinds are {listed(FAILURES + WARNINGS, most=20)}.")
+    if unknown := [name for name in kinds if name not in FAILURES + debugger.warnings]:
+        raise ValueError(f"Unknown kind {unknown[0]!r}. The kinds are {listed(FAILURES + debugger.warnings, most=20)}.")
     expectation = Expectation(kinds)
     token = _expectation.set(expectation)
     try:
@@ -172,10 +172,6 @@ def expect(kind: str, *or_kinds: str) -> Iterator[Expectation]:
         _expectation.reset(token)
     if expectation.finding is None:
         raise AssertionError(f"Expected {' or '.join(kinds)}, but the block ran without it.")
-
-
-def in_notebook() -> bool:
-    return hasattr(shell(), "kernel")
 
 
 def show(finding: Finding) -> None:

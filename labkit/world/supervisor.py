@@ -9,21 +9,23 @@ import signal
 import time
 from collections.abc import Callable
 
+from labkit.common.notices import notice
+from labkit.common.words import name_ranks
+from labkit.shipping import unpack_values
 from labkit.watch import deadlock
 from labkit.watch.deadlock import Statuses
 from labkit.watch.diagnose import Diagnosis, first_errors
 from labkit.watch.failures import crash_finding
-from labkit.watch.findings import Finding, name_ranks, site_at
+from labkit.watch.findings import Finding, site_at
 from labkit.watch.record import Call, Record
 from labkit.watch.status import Ending
 from labkit.world import outsiders
-from labkit.world.listener import Listener, notice
+from labkit.world.listener import Listener
 from labkit.world.protocol import Assignment
 from labkit.world.rank import DUMP_STACK
 from labkit.world.ranks import Process, Ranks, StartWatch, Stopwatch
 from labkit.world.relay import Relay
 from labkit.world.result import Result
-from labkit.world.shipping import unpack_values
 
 _TICK = 0.1
 _SELDOM = 1.0  # between requests to ranks that are working, since an answer takes the GIL from them

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from labkit.shipping.storages import map_shared
 from labkit.world.options import whole_number
 from labkit.world.protocol import anonymous_file
-from labkit.world.shipping.storages import map_shared
 
 _MOST_BYTES = 1 << 46  # half of what a 64-bit process can address
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from labkit.watch.findings import listed
+from labkit.common.words import listed
 from labkit.workshop.attempt import Attempt, call
 from labkit.workshop.exercise import Exercise
 from labkit.workshop.values import as_array, same, shown

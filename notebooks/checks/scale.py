@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from labkit.watch.findings import listed
+from labkit.common.words import listed
 from labkit.workshop.attempt import Attempt
 from labkit.workshop.exercise import Exercise
 from labkit.workshop.values import as_array, same, shown

@@ -10,7 +10,7 @@ import torch
 from oracle import ADAM, small_task
 
 import labkit
-from labkit.watch.network import Network
+from labkit.network.replay import Network
 
 
 def compare(strategies, task=None, **options):

@@ -11,9 +11,9 @@ from helpers import diagnose, healthy, outcome, ship_by_value, sources
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from labkit.common.frames import is_users
 from labkit.watch import hooks
 from labkit.watch.failures import place_in_dump
-from labkit.watch.sites import is_users
 
 ship_by_value(__name__)
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from oracle import Awkward, small_task
 
 import labkit
-from labkit.watch.network import Network
+from labkit.network.replay import Network
 from labkit.world import archive
 
 SAMPLE = Path(__file__).parent / "format-1.labkit"  # never write this again: every later release must open it

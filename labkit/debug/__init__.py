@@ -1,0 +1,32 @@
+"""What serves only users' own programs. The rest of labkit reaches it through `watch/registry.py`.
+
+checks/     the ledger of training, and the checks that read it
+verify/     compares the ranks with one process
+scripts/    `labkit run`, and its rehearsal of GPU code
+recorded/   `labkit record` and `labkit report`
+"""
+
+import argparse
+
+from labkit.common.frames import Role, declare
+from labkit.debug import checks
+from labkit.debug.checks import listeners
+from labkit.debug.recorded import commands
+from labkit.debug.recorded.folder import read_folder
+from labkit.debug.scripts import run
+from labkit.watch.registry import debugger
+
+declare(__file__, Role.HOOK)
+
+
+def _add_commands(parsers: argparse._SubParsersAction) -> None:
+    run.add_commands(parsers)
+    commands.add_commands(parsers)
+
+
+debugger.warnings = checks.WARNINGS
+debugger.install = listeners.install
+debugger.make_checks = checks.Checks
+debugger.findings = checks.findings
+debugger.read_folder = read_folder
+debugger.add_commands = _add_commands

@@ -1,0 +1,80 @@
+"""`labkit record` and `labkit report`: watch a job that torchrun runs, on any number of machines."""
+
+import argparse
+import atexit
+import os
+import signal
+import sys
+from pathlib import Path
+
+from labkit.debug.checks import WARNINGS
+from labkit.debug.recorded.folder import Writer, read_folder
+from labkit.debug.scripts import summary
+from labkit.debug.scripts.script import run_as_main
+from labkit.watch import hooks
+from labkit.watch.failures import capture, is_a_return
+from labkit.watch.findings import FAILURES
+from labkit.watch.status import take_ending
+from labkit.world import exiting
+from labkit.world.result import Result
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    record = commands.add_parser("record", help="under torchrun: run a script, and keep this rank's calls in a folder")
+    record.set_defaults(command=_record)
+    record.add_argument("--to", type=Path, required=True, metavar="DIR", help="best one that the machines share")
+    record.add_argument("--ignore", action="append", default=[], choices=WARNINGS, help="a kind that is meant")
+    record.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as in python -m")
+    record.add_argument("script")
+    record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+    report = commands.add_parser("report", help="say what happened in a recorded job, or is happening")
+    report.set_defaults(command=_report)
+    report.add_argument("folder", type=Path, metavar="DIR")
+    summary.add_outputs(report)
+
+
+def _record(options: argparse.Namespace) -> int:
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        raise ValueError(
+            "record is for the ranks that torchrun starts, and RANK or WORLD_SIZE is not set. Use "
+            f"`torchrun ... -m labkit record --to {options.to} {options.script}`, or `labkit run` on one machine."
+        )
+    if not options.is_module and not Path(options.script).is_file():
+        raise FileNotFoundError(f"There is no script at {options.script}. Give the path of a Python file.")
+    options.to.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler in Python cannot run while the rank waits in a call
+    if lacking := hooks.install():
+        print(f"labkit: this torch cannot be watched ({lacking}), so no call is recorded.", file=sys.stderr)
+    writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options.ignore)
+    pid, clean_exit = os.getpid(), None
+
+    def end(error: BaseException | None = None) -> None:
+        if os.getpid() == pid:  # and not a child that the script forked
+            writer.end(take_ending(capture(error) if error else None, clean_exit))
+
+    atexit.register(end)  # after the script's threads, and its own handlers
+    try:
+        run_as_main(options.script, options.arguments, options.is_module)
+    except (SystemExit, KeyboardInterrupt) as error:
+        if isinstance(error, KeyboardInterrupt) or exiting.stopped_by:  # the second, if labkit run is the launcher
+            atexit.unregister(end)  # it was stopped, and did not finish
+            writer.note_interrupt(error)
+        elif error.code not in (0, None):
+            end(error)
+        elif not is_a_return(error):
+            clean_exit = capture(error)
+        raise
+    except Exception as error:
+        end(error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
+    return 0
+
+
+def _report(options: argparse.Namespace) -> int:
+    folder = read_folder(options.folder)
+    summary.conclude(Result([None] * folder.ranks, folder.findings, folder.record), options, sys.stdout)
+    if folder.running:
+        print(f"labkit: {folder.running}")
+    return int(any(finding.kind in FAILURES for finding in folder.findings))

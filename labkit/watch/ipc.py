@@ -1,0 +1,61 @@
+"""Waits that are multiprocessing's own: on a queue, a lock or a join."""
+
+import re
+from types import FrameType
+
+from labkit.common.frames import STDLIB, TORCH, Place, place_of
+from labkit.watch.findings import Finding, Site, site_at
+
+_FLUSHING, _GETTING, _JOINING = (
+    "waits for its queue to be read",
+    "waits to get from a queue",
+    "waits for a process to end",
+)
+_LOCKING = "waits for a lock"
+# By the outermost of the library's functions that a thread is in.
+_WAITS = {
+    r"Queue\.(_finalize_join|_feed|join_thread)$": _FLUSHING,
+    r"Queue\.get$": _GETTING,
+    r"Queue\.put$": "waits for room on a queue",
+    r"JoinableQueue\.join$": "waits for a queue's task_done()",
+    r"(Process|ProcessContext)\.join$": _JOINING,
+    r"(Event|Barrier|Condition)\.wait(_for)?$": "waits for an event or a barrier",
+    r"(SemLock|Condition)\.__enter__$": _LOCKING,
+    r"_ResourceSharer\._serve$": "waits to hand over a tensor",
+}
+_LIBRARY = tuple(STDLIB + name for name in ("multiprocessing/", "threading.py", "selectors.py", "socket.py"))
+_HINTS = {
+    _FLUSHING: "A process cannot end until what it has put on a queue has gone into the pipe, which holds about "
+    "64 kB. Get everything from the queue first, and join afterwards: mp.spawn(..., join=False).",
+    _GETTING: "Nothing is left that could put anything on the queue. Get as many items as are put, or have each "
+    "producer put a sentinel when it ends, in a `finally`.",
+    _LOCKING: "Its holder has ended or is waiting too. Take locks in one order, with `with`, and never wait for "
+    "another process, or make a collective, while holding one.",
+}
+_OTHERWISE = "Every process waits for another. Check that each wait has its partner, on every path through the code."
+
+
+def waiting_for(innermost: FrameType) -> str:
+    """What a thread that is standing still waits for, if only another process can end the wait."""
+    frame: FrameType | None = innermost
+    words, is_multiprocessing = "", False
+    while frame and frame.f_code.co_filename.startswith((*_LIBRARY, TORCH + "multiprocessing/")):
+        name = frame.f_code.co_qualname
+        if "timeout" in frame.f_code.co_varnames and frame.f_locals.get("timeout") not in (None, -1):
+            return ""
+        is_multiprocessing |= "/multiprocessing/" in frame.f_code.co_filename
+        if is_multiprocessing:
+            words = next((wait for pattern, wait in _WAITS.items() if re.search(pattern, name)), words)
+        frame = frame.f_back
+    if frame is innermost and re.fullmatch(r"\s*[\w.\[\]]+\.acquire\(\)\s*(#.*)?", place_of(innermost).line):
+        return _LOCKING  # this one is C, so it has no frame of its own
+    return words
+
+
+def deadlock_finding(waits: dict[int, str], sites: list[Site], puts: dict[int, Place], idle: dict[int, str]) -> Finding:
+    sites = [
+        site_at(site.rank, puts[site.rank], _FLUSHING) if site.doing == _FLUSHING and site.rank in puts else site
+        for site in sites
+    ]
+    hint = next((hint for wait, hint in _HINTS.items() if wait in waits.values()), _OTHERWISE)
+    return Finding("deadlock", "Deadlock: every process that is left waits for another.", sites, hint, _others=idle)

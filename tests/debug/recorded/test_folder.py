@@ -1,0 +1,214 @@
+"""Real ranks keep their records in a folder, and what is read from it is what a local run would have found."""
+
+import runpy
+import shutil
+import signal
+from pathlib import Path
+
+import msgspec
+import pytest
+from helpers import alive, eventually, outcome, sources
+from recorded import Job, forking_parent, generate
+
+import labkit
+from labkit.cli import main
+from labkit.debug.recorded import folder, hindsight
+from labkit.debug.recorded.folder import read_folder
+from labkit.watch.findings import FAILURES
+
+MISTAKES = sorted((Path(__file__).parents[2] / "watch" / "mistakes").glob("*.py"))
+SAMPLE = Path(__file__).parents[2] / "watch" / "folder_format_1.tar.gz"
+INIT = "dist.init_process_group('gloo')\n"
+HEALTHY = INIT + "for _ in range(5): dist.all_reduce(torch.ones(4))\n"
+NEVER_COMES = INIT + "dist.barrier()\nif rank == 1: time.sleep(600)\ndist.all_reduce(torch.ones(1))\n"
+QUICK = "from labkit.watch import folder; folder._BEAT = 0.3\n"
+
+
+@pytest.fixture(scope="module")
+def parent():
+    with forking_parent() as process:
+        yield process
+
+
+@pytest.fixture
+def start(parent, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_LISTEN", 0)  # these ranks are on this machine
+    jobs = []
+
+    def start(script, before="", **options):
+        jobs.append(Job(parent, tmp_path, script, before=QUICK + before, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+
+
+def kinds(reading):
+    return [finding.kind for finding in reading.findings]
+
+
+def has_failed(reading):
+    return any(kind in FAILURES for kind in kinds(reading))
+
+
+@pytest.mark.parametrize("path", MISTAKES, ids=lambda path: path.stem)
+def test_same_findings_as_a_local_run(start, path):
+    program = runpy.run_path(str(path))
+    job = start(f"{INIT}import runpy; runpy.run_path({str(path)!r})['main']()", ranks=program["RANKS"])
+    local = outcome(program["main"], ranks=program["RANKS"])
+    job.until(has_failed)
+    job.kill()
+    recorded = job.ended().findings
+    if path.stem == "isend_never_waited":  # labkit's own ranks wait for each other to end; these lose the message
+        recorded = [finding for finding in recorded if finding.kind != "error"]
+    assert [finding.kind for finding in recorded[: len(local.findings) or None]] == kinds(local), recorded
+    for ours, theirs in zip(recorded, local.findings):
+        assert set(sources(ours).values()) & set(sources(theirs).values())
+
+
+def test_a_deadlock_is_named_during_the_job_and_after_sigkill(start):
+    job = start(INIT + "dist.recv(torch.ones(1), 1 - rank)")
+    during = job.until(has_failed)
+    job.kill()
+    after = job.ended()
+    assert during.running and not after.running and kinds(after) == ["deadlock"]
+    assert str(during.findings[0]) == str(after.findings[0]) and "wait for each other" in after.findings[0].summary
+
+
+def test_a_deadlock_that_gloo_times_out_of_is_still_a_deadlock(start):
+    script = f"""{INIT}import datetime
+dist.irecv(torch.ones(1), 1 - rank).wait(datetime.timedelta(seconds=0.3 if rank else 600))"""
+    assert kinds(start(script).ended()) == ["deadlock"]
+
+
+def test_a_message_for_a_rank_that_has_gone_is_a_deadlock(start):
+    job = start(
+        INIT + "while rank == 0 and not os.path.exists('go'): time.sleep(0.01)\nrank or dist.recv(torch.ones(1), 1)"
+    )
+    assert eventually(lambda: not alive(job.pids[1:]))
+    (job.folder.parent / "go").touch()
+    (finding,) = job.ended().findings
+    assert finding.kind == "deadlock" and finding.sites[0].doing.startswith("recv #1 from rank 1")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_rank_that_never_comes_is_named_with_its_line(start, monkeypatch, how):
+    job, lines = start(NEVER_COMES), {0: "dist.all_reduce(torch.ones(1))", 1: "if rank == 1: time.sleep(600)"}
+    monkeypatch.setattr(hindsight, "_LONG_WAIT", 1000)
+    slow = job.until(lambda reading: all(line in reading.running for line in lines.values()))
+    assert not slow.findings
+    monkeypatch.setattr(hindsight, "_LONG_WAIT", 0.5)
+    (waiting,) = job.until(kinds).findings
+    job.kill(how)
+    (stopped,) = job.ended().findings
+    assert (waiting.kind, stopped.kind) == ("waiting", "timeout") and sources(waiting) == sources(stopped) == lines
+    assert "rank 0 waited for rank 1, which never came" in stopped.summary
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV"])
+def test_a_rank_that_dies_is_blamed_and_not_those_that_lose_it(start, name):
+    before = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    script = f"{HEALTHY}if rank == 1: os.kill(os.getpid(), signal.{name})\ndist.barrier()"
+    reading = start(script, before, ranks=3).ended()
+    assert kinds(reading) == ["crash"] and reading.findings[0].summary.startswith("Rank 1 ")
+    assert reading.record.logs[1].calls_made == 6  # made within its last second
+
+
+def test_a_rank_on_another_machine_is_alive_while_it_writes(start, monkeypatch):
+    monkeypatch.setattr(folder, "_runs_here", lambda _: False)
+    monkeypatch.setattr(folder, "_LISTEN", 60)
+    reading = start("time.sleep(600)").until(lambda reading: len(reading.record.logs) == 2)
+    assert reading.running and not reading.findings
+
+
+def test_clocks_that_differ_are_brought_together(start):
+    skew = """
+import time
+wall, steady, ahead = time.time, time.monotonic, int(os.environ["RANK"])
+time.time, time.monotonic = lambda: wall() + 1.5 * ahead, lambda: steady() + 86400 * ahead
+"""
+    table = start(HEALTHY + "time.sleep(0.5 * (rank == 0)); dist.barrier()", skew).ended().record.table
+    waited = table[table["op"] == "barrier"].set_index("rank")["waited"]
+    assert waited[0] == 0 and waited[1] > 0.2 and table["end"].max() < 120
+
+
+def test_an_earlier_job_is_never_mixed_in(start):
+    start(HEALTHY, ranks=3).ended()
+    smaller = start(INIT + "dist.barrier()").ended()
+    assert smaller.ranks == 2 and not smaller.findings and set(smaller.record.table["rank"]) == {0, 1}
+    job = start(HEALTHY, started=[0])  # the same size and names, and rank 1's machine does not start
+    alone = job.until(lambda reading: "waits in init_process_group" in reading.running)
+    assert list(alone.record.logs) == [0] and "earlier job" in str(alone.findings[-1])
+    job.kill()
+    assert "rank 0 waited for rank 1, which never came" in job.ended().findings[0].summary
+
+
+def test_the_disk_is_bounded_and_the_latest_calls_are_kept(start):
+    script = f"""{INIT}for step in range(300):
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank and step == 290 else dist.ReduceOp.SUM)"""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(folder, "_ROWS", 0)
+        job = start(script, "folder._ROWS = 0")
+        reading = job.ended()
+    assert reading.record.dropped_calls == 2 * (301 - 256) and kinds(reading) == ["mismatch"]
+    assert "after 290 matching calls" in reading.findings[0].summary
+    assert sum(file.stat().st_size for file in job.folder.iterdir()) < 10e6
+
+
+@pytest.fixture
+def sample(tmp_path):
+    """Of three ranks, whose script is no longer at hand: rank 2 made one all_reduce fewer."""
+    shutil.unpack_archive(SAMPLE, tmp_path, filter="data")
+    return tmp_path / "record"
+
+
+def test_a_folder_of_the_first_format_is_read(sample):
+    (finding,) = read_folder(sample).findings
+    assert finding.kind == "deadlock" and "ranks 0 and 1 wait for rank 2" in finding.summary
+    assert sources(finding) == dict.fromkeys([0, 1], "dist.all_reduce(torch.ones(4))")
+
+
+@pytest.mark.parametrize("suffix", [".ring", ".state"])
+@pytest.mark.parametrize("size", [None, 0, 10, 300])
+def test_a_missing_or_cut_file_is_named_and_the_rest_is_read(sample, suffix, size):
+    file = sample / f"rank-1{suffix}"
+    file.unlink() if size is None else file.write_bytes(file.read_bytes()[:size])
+    reading = read_folder(sample)
+    assert kinds(reading) == ["deadlock", "incomplete"] and "for rank 2" in reading.findings[0].summary
+    assert "rank 1" in reading.findings[1].summary
+
+
+def test_other_folders_are_refused_by_name(sample, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        read_folder(tmp_path / "absent")
+    with pytest.raises(ValueError, match="holds no record"):
+        read_folder(tmp_path)
+    (sample / "rank-0.state").write_bytes(msgspec.msgpack.encode({"version": 2}))
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        read_folder(sample)
+
+
+def test_on_gpus_the_first_call_without_a_partner_is_named(tmp_path, monkeypatch):
+    """The host runs ahead there, and its calls seem to end at once."""
+    monkeypatch.setattr(folder, "_LISTEN", 0)
+    generate(tmp_path, ranks=3, calls=90, absent=1, behind=50, device="cuda")
+    (finding,) = read_folder(tmp_path).findings
+    assert finding.summary.startswith("Deadlock after 40 matching calls: ranks 0 and 2 wait for rank 1")
+
+
+def test_a_thousand_ranks_that_agree_share_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_LISTEN", 0)
+    generate(tmp_path, ranks=1024, calls=5, absent=700)
+    (finding,) = read_folder(tmp_path).findings
+    assert finding.summary.startswith(
+        "Deadlock after 4 matching calls: ranks 0 to 699 and 701 to 1023 wait for rank 700"
+    )
+    assert len(finding.sites) == 1023 and len(str(finding).splitlines()) == 4
+
+
+def test_a_folder_that_has_lost_every_ring(sample, capsys):
+    for ring in sample.glob("*.ring"):
+        ring.unlink()
+    main(["report", str(sample)])
+    assert "no record is left" in capsys.readouterr().out and labkit.load(sample).timeline().axes
