@@ -44,7 +44,7 @@ class Checks:
     """The checks at work in one rank."""
 
     def __init__(self, recorder: "Recorder") -> None:
-        self.drift_every_step = False
+        self.drift_every_step = self._is_resting = False
         self._recorder, self.models = recorder, Models(recorder)
         self._running: dict[str, Check] = {}
         self._failed: dict[str, str] = {}
@@ -85,6 +85,8 @@ class Checks:
 
     def examines(self, key: Hashable) -> bool:
         """Count one more of these calls or steps, and say whether it is in the sample."""
+        if self._is_resting:
+            return False
         if len(self._counts) > _MOST_COUNTS:
             self._counts.clear()
         count = self._counts[key] = self._counts.get(key, 0) + 1
@@ -94,6 +96,12 @@ class Checks:
         self._counts.clear()
         self.wake()
         self.tell("on_begin")
+
+    def rest(self) -> None:
+        self._is_resting = True
+        for listeners in LISTENERS.values():
+            for some in listeners:
+                some.clear()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._stepping.append(self.examines(self.models.count_step(optimizer)))
