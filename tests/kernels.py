@@ -25,6 +25,7 @@ class Output:
     displays: list[dict] = field(default_factory=list)  # MIME bundles, the cell's value among them
     error: str | None = None  # the exception's class
     traceback: str = ""
+    updatable: dict[str, dict] = field(default_factory=dict)  # those of the displays that have an id
 
 
 class _ThisPython(KernelManager):
@@ -59,6 +60,13 @@ class Kernel:
                 setattr(output, content["name"], getattr(output, content["name"]) + content["text"])
             elif kind in ("display_data", "execute_result"):
                 output.displays.append(content["data"])
+                output.updatable[content.get("transient", {}).get("display_id")] = content["data"]
+            elif kind == "update_display_data":
+                shown = output.updatable.get(content["transient"]["display_id"], {})
+                shown.clear()
+                shown.update(content["data"])
+            elif kind == "clear_output":
+                output = self._output = Output()
             elif kind == "error":
                 output.error = content["ename"]
                 output.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))

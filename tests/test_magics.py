@@ -203,3 +203,20 @@ def test_a_cells_dataset_reaches_workers_that_are_spawned_as_on_macos(notebook):
         [batch.x.tolist() for batch in loader], offset.item()
     """
     assert notebook.run(cell).stdout == "[rank 0] ([[2.0, 4.0], [6.0, 8.0]], 5.0)\n"
+
+
+def test_a_cell_clears_its_output_and_updates_a_display(notebook):
+    cell = """
+        %%ranks 1
+        from IPython.display import Markdown, clear_output, update_display
+        print("gone"); display(Markdown("gone too"))
+        clear_output(wait=True)
+        text = display("first", display_id=True)
+        display(Markdown("first"), display_id="named")
+        text.update("second")
+        update_display(Markdown("second"), display_id="named")
+    """
+    output = notebook.run(cell)
+    text, markdown = output.displays
+    assert (text["text/plain"], markdown["text/markdown"]) == ("[rank 1] 'second'", "second")
+    assert output.stdout == "[rank 1]\n"

@@ -3,18 +3,19 @@
 import base64
 import builtins
 import functools
-import importlib.machinery
+import secrets
 import sys
-from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
+from labkit.common import patches
 from labkit.world import relay
 
 Shown = tuple[dict[str, Any], dict[str, Any]]  # data and metadata by MIME type, as Jupyter takes them
 
 NO_KEYBOARD = "A rank has no keyboard. Call input() in an ordinary cell, and pass the answer on with --take."
 _RICH = [f"_repr_{kind}_" for kind in ("mimebundle", "html", "markdown", "svg", "png", "jpeg", "latex", "json")]
+_LONGEST_TEXT = 20_000
 
 
 def run_cell(statements: CodeType, last_expression: CodeType | None, taken: None) -> list[Shown]:
@@ -29,13 +30,15 @@ def run_cell(statements: CodeType, last_expression: CodeType | None, taken: None
     except BaseException:
         _show_figures()
         raise
-    figures = _take_figures()
-    values = [] if value is None or any(value is figure for figure in figures) else [value]
-    return [_format(each) for each in values + figures]
+    shown = _take_figures()
+    if value is not None and not any(value is figure for figure in shown):
+        shown.insert(0, value)
+    return [_format(each) for each in shown]
 
 
 def _take_figures() -> list[Any]:
-    if not (pyplot := sys.modules.get("matplotlib.pyplot")):
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if not pyplot:
         return []
     figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
     pyplot.close("all")
@@ -43,10 +46,10 @@ def _take_figures() -> list[Any]:
 
 
 def _format(value: Any) -> Shown:
-    text = repr(value)
     data: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
-    if (figures := sys.modules.get("matplotlib.figure")) and isinstance(value, figures.Figure):
+    figures = sys.modules.get("matplotlib.figure")
+    if figures and isinstance(value, figures.Figure):
         from labkit.show.style import png
 
         data = {"image/png": png(value)}
@@ -55,17 +58,37 @@ def _format(value: Any) -> Shown:
 
         data, metadata = DisplayFormatter().format(value)
         data.pop("application/vnd.jupyter.widget-view+json", None)  # a rank's widget has no line to the browser
-    data = {kind: base64.b64encode(part).decode() if isinstance(part, bytes) else part for kind, part in data.items()}
-    return data | {"text/plain": text if len(text) < 20_000 else text[:20_000] + " ..."}, metadata
+    text = repr(value)
+    data["text/plain"] = text if len(text) < _LONGEST_TEXT else text[:_LONGEST_TEXT] + " ..."
+    return data, metadata
 
 
-def display(*values: Any, raw: bool = False, metadata: dict | None = None, **_: object) -> None:
+def display(*values: Any, raw: bool = False, metadata: Any = None, display_id: Any = None, **options: Any) -> Any:
+    """As IPython's, whose DisplayHandle and update_display call this one."""
+    if display_id is True:
+        display_id = secrets.token_hex(16)
+    if options.get("clear"):
+        clear_output(wait=True)
     for value in values:
-        shown = (value, metadata or {}) if raw else _format(value)
-        if shown[0].keys() == {"text/plain"}:
-            print(shown[0]["text/plain"])
-        else:
-            relay.send("display", shown)
+        data, own_metadata = (value, {}) if raw else _format(value)
+        if data.keys() == {"text/plain"} and not display_id:
+            print(data["text/plain"])
+            continue
+        shown = {"data": _encoded(data), "metadata": own_metadata | (metadata or {})}
+        relay.send("display", shown | {"display_id": display_id, "update": options.get("update")})
+    if display_id:
+        from IPython.display import DisplayHandle
+
+        return DisplayHandle(display_id)
+    return None
+
+
+def _encoded(data: dict[str, Any]) -> dict[str, Any]:
+    return {kind: base64.b64encode(part).decode() if isinstance(part, bytes) else part for kind, part in data.items()}
+
+
+def clear_output(wait: bool = False) -> None:
+    relay.send("clear", bool(wait))
 
 
 def _show_figures(*_: object, **__: object) -> None:
@@ -81,40 +104,32 @@ def _breakpoint(*_: object, **__: object) -> None:
     print(f"labkit: a rank has no keyboard, so it runs on past this breakpoint. {advice}", file=sys.stderr)
 
 
-def _text_bars(module: ModuleType) -> dict[str, Any]:
-    tqdm = sys.modules["tqdm.std"]
-    return {"tqdm": tqdm.tqdm, "tqdm_notebook": tqdm.tqdm, "trange": tqdm.trange, "tnrange": tqdm.trange}
+def _stand_in(stand_ins: dict[str, Any], module: ModuleType) -> None:
+    for name in stand_ins.keys() & vars(module):
+        patches.replace(module, name, functools.partial(stand_ins.get, name))  # whatever was there before
 
 
-_STAND_INS: dict[str, Callable[[ModuleType], dict[str, Any]]] = {
-    "IPython.display": lambda _: {"display": display},
-    "IPython.core.display": lambda _: {"display": display},
-    "IPython.core.display_functions": lambda _: {"display": display},
-    "matplotlib.pyplot": lambda _: {"show": _show_figures},
-    "pdb": lambda _: {"set_trace": _breakpoint},
-    "tqdm.notebook": _text_bars,
-}
+def _use_text_bars(module: ModuleType) -> None:
+    from tqdm.std import tqdm, trange
 
-
-class _StandInLoader(importlib.machinery.SourceFileLoader):
-    """Puts the stand-ins into a module once it is imported. To import it for that would cost every rank a second."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _STAND_INS else None
-        if spec and spec.origin:
-            spec.loader = cls(name, spec.origin)
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        vars(module).update(_STAND_INS[self.name](module))
+    _stand_in({"tqdm": tqdm, "tqdm_notebook": tqdm, "trange": trange, "tnrange": trange}, module)
 
 
 @functools.cache
 def act_as_notebook() -> None:
-    vars(builtins).update(display=display, input=_input)
-    sys.breakpointhook = _breakpoint
-    sys.meta_path.insert(0, _StandInLoader)
-    for name in _STAND_INS.keys() & sys.modules.keys():
-        vars(sys.modules[name]).update(_STAND_INS[name](sys.modules[name]))
+    """No module is imported to be patched, which would cost every rank a second."""
+    displays = {"display": display, "clear_output": clear_output}
+    stand_ins: dict[str, dict] = {
+        "IPython.display": displays,
+        "IPython.core.display": displays,  # where IPython 7 has them
+        "IPython.core.display_functions": displays,
+        "builtins": {"input": _input},
+        "matplotlib.pyplot": {"show": _show_figures},
+        "pdb": {"set_trace": _breakpoint},
+        "sys": {"breakpointhook": _breakpoint},
+    }
+    for name, own in stand_ins.items():
+        patches.on_import(name, functools.partial(_stand_in, own))
+    patches.on_import("tqdm.notebook", _use_text_bars)
+    relay.report_nested_bars()
+    vars(builtins)["display"] = display

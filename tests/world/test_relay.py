@@ -10,7 +10,8 @@ import pytest
 import torch.distributed as dist
 from helpers import healthy, outcome, ship_by_value
 
-from labkit.world.relay import Relay, send
+from labkit.common.words import PARENT
+from labkit.world.relay import Relay, report_nested_bars, send
 
 ship_by_value(__name__)
 
@@ -98,16 +99,17 @@ def test_a_command_ends_when_nothing_reads_its_output(unread_pipe):
         Relay(limited=False).feed(0, "stdout", b"line\n")
 
 
+class Terminal(io.StringIO):
+    isatty = staticmethod(lambda: True)
+
+    def screen(self):
+        lines = []
+        for line in self.getvalue().split("\n"):
+            lines.append(functools.reduce(lambda old, new: new + old[len(new) :], line.split("\r")).rstrip())
+        return lines
+
+
 def test_progress_bars_share_a_line_of_the_terminal_until_each_ends(monkeypatch):
-    class Terminal(io.StringIO):
-        isatty = staticmethod(lambda: True)
-
-        def screen(self):
-            lines = []
-            for line in self.getvalue().split("\n"):
-                lines.append(functools.reduce(lambda old, new: new + old[len(new) :], line.split("\r")).rstrip())
-            return lines
-
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     relay = Relay()
     relay.feed(1, "stderr", b"\r10%")
@@ -122,8 +124,53 @@ def test_progress_bars_share_a_line_of_the_terminal_until_each_ends(monkeypatch)
 def test_a_message_leaves_the_line_around_it_whole_and_other_text_stays_text(capsys):
     def main():
         print("before", end=" ", flush=True)
-        send("display", [{"text/plain": "x" * 200_000}, {}])
+        send("display", {"data": {"text/plain": "x" * 200_000}, "metadata": {}})
         print('after \ufdd0["log", 1]')
 
     healthy(main, ranks=1)
     assert capsys.readouterr().out == f'[rank 0] {"x" * 200_000}\n[rank 0] before after \ufdd0["log", 1]\n'
+
+
+@pytest.mark.parametrize("leave", [False, True])
+def test_nested_bars_update_in_place_and_every_print_arrives(monkeypatch, leave):
+    def main():
+        from tqdm import tqdm
+
+        report_nested_bars()
+        for epoch in tqdm(range(3), desc="outer", mininterval=0):
+            for _ in tqdm(range(500), desc="inner", leave=leave, mininterval=0, miniters=1):
+                pass
+            print("epoch", epoch)
+
+    terminal = Terminal()
+    monkeypatch.setattr(sys, "stdout", terminal)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    healthy(main)
+    for label in ("[rank 0] ", "[rank 1] "):
+        own = [line.removeprefix(label)[:11] for line in terminal.screen() if line.startswith(label)]
+        assert sorted(own) == ["epoch 0", "epoch 1", "epoch 2", *["inner: 100%"] * 3 * leave, "outer: 100%"]
+
+
+def test_an_inner_bar_is_drawn_beside_its_outer_one(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    relay = Relay()
+    relay.feed(0, "stderr", '\router\ufdd0["move", 1]\n\rinner\ufdd0["move", -1]\n'.encode())
+    relay.feed(0, "stderr", b"\rlater")
+    assert terminal.screen() == ["[rank 0] later  [rank 0] inner"]
+
+
+def test_a_flood_of_finished_bars_cuts_no_print(capsys):
+    relay = Relay()
+    for step in range(50):
+        relay.feed(0, "stderr", b"\r0%\r100%\n" * 200)
+        relay.feed(0, "stdout", b"step %d\n" % step)
+    relay.finish()
+    out, err = capsys.readouterr()
+    assert out.count("step") == 50 and err.count("100%") < 5000
+
+
+def test_a_prompt_shows_without_its_line_break_and_the_parent_is_named(capsys):
+    relay = Relay()
+    relay.feed(PARENT, "stdout", b"starting\n")
+    relay.feed(1, "stdout", 'lr\ufdd0["prompt", "? "]\n'.encode())
+    assert capsys.readouterr().out == "[parent] starting\n[rank 1] lr? "
