@@ -40,9 +40,9 @@ class Lines:
 
     def move(self, rows: int) -> None:
         """Go down to an inner bar, or back up."""
-        self.take_unfinished()
+        self._bars[self._row] = last_drawn(self.take_unfinished())
         self._row += rows
-        if self._row in self._bars:
+        if self._bars.get(self._row):
             self.add(f"\r{self._bars[self._row]}")
 
     def bars(self) -> list[str]:
