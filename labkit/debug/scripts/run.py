@@ -4,23 +4,25 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import pickle
 import re
 import signal
 import sys
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from labkit.common.notices import notice
 from labkit.common.words import PARENT
-from labkit.debug.scripts import rehearsal, summary
+from labkit.debug.scripts import rehearsal, summary, workers
 from labkit.debug.scripts.following import Follower
-from labkit.debug.scripts.workers import run_script
 from labkit.shipping import packed
 from labkit.watch.findings import FAILURES
+from labkit.watch.record import Record
 from labkit.world.forkserver import fork_server
-from labkit.world.options import check_options, check_timeout, usable_cores, usable_gpus, whole_number
+from labkit.world.options import Options, check_options, check_timeout, usable_cores, usable_gpus, whole_number
 from labkit.world.ranks import Ranks
 from labkit.world.relay import Relay
 from labkit.world.result import Result
@@ -58,6 +60,10 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     # With abbreviations, a flag of the script's such as --n would be refused as ambiguous.
     run = commands.add_parser("run", help="run a script as torchrun does, and watch it", allow_abbrev=False)
     run.set_defaults(command=_run)
+    add_flags(run)
+
+
+def add_flags(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
     add("--ranks", *_spellings("nproc-per-node"), default="2", help="default: 2; 1 for a script that starts its own")
     add("--cpu", action="store_true", help="rehearse a script that was written for GPUs on the CPU")
@@ -91,42 +97,74 @@ def _spellings(name: str) -> list[str]:
 
 
 def _run(flags: argparse.Namespace) -> int:
+    script = read_flags(flags)
+    if script.gpus:
+        notice(rehearsal.notice(script.gpus))
+    result, status = run_script(script)
+    summary.conclude(result, flags, sys.stderr)
+    return status or int(flags.strict and bool(result.findings))
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A script and how to run it, once the flags have been checked."""
+
+    flags: argparse.Namespace
+    options: Options
+    gpus: int  # that a rehearsal shows; 0 if this is no rehearsal
+
+
+def read_flags(flags: argparse.Namespace, ranks: int | None = None) -> Script:
+    """Check the flags of `add_flags`. `ranks` takes the place of --ranks."""
     _refuse_what_cannot_apply(flags)
     if not flags.module and not Path(flags.script).is_file():
         raise FileNotFoundError(f"There is no script at {flags.script}. Give the path of a Python file.")
     is_rehearsal = flags.cpu or flags.gpus is not None
     gpus = None if flags.gpus is None else whole_number("--gpus", flags.gpus)
-    ranks = _count_ranks(flags.ranks, (gpus or 2) if is_rehearsal else None)
+    ranks = ranks or _count_ranks(flags.ranks, (gpus or 2) if is_rehearsal else None)
     gpus = (gpus or max(ranks, 2)) if is_rehearsal else 0
     own_threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     threads = flags.threads if flags.threads is not None else max(int(own_threads), 1) if own_threads.isdecimal() else 1
     ignore = ",".join(flags.ignore).replace(",", " ").split()
     options = check_options(ranks, "gloo", None, threads, flags.watch, flags.drift_every_step, ignore)
-    options = dataclasses.replace(options, backend=None, start_method=flags.start_method)
-    timeout = check_timeout(flags.timeout)
-    fork_server(options.start_method)
-    if gpus:
-        notice(rehearsal.notice(gpus))
+    check_timeout(flags.timeout)
+    return Script(flags, dataclasses.replace(options, backend=None, start_method=flags.start_method), gpus)
 
+
+def run_script(
+    script: Script,
+    set_up: Callable[[], object] = int,
+    relay: Relay | None = None,
+    on_tick: Callable[[], None] = lambda: None,
+) -> tuple[Result, int]:
+    """Run a script to its end. Gives the result, and 0, 1 after a failure, or 128 plus the signal that ended it.
+
+    `set_up` is pickled, and called before the user's code in each process that is watched. `on_tick` is called ten
+    times a second, and may raise to stop the ranks. Any thread may call this; the main thread also passes signals on.
+    """
+    flags, options, gpus = script.flags, script.options, script.gpus
+    ranks, timeout = options.ranks, check_timeout(flags.timeout)
+    fork_server(options.start_method)
+    arguments = flags.script, flags.arguments, flags.module, gpus, pickle.dumps(set_up)
+    is_main = threading.current_thread() is threading.main_thread()
     with (
-        packed(run_script, (flags.script, flags.arguments, flags.module, gpus), range(ranks)) as parcels,
+        packed(workers.run_script, arguments, range(ranks)) as parcels,
         contextlib.closing(Ranks(options, timeout, _variables(flags, ranks, gpus), stdin=0)) as started,
-        Follower(started, Relay(limited=False)) as follower,
-        _passing_signals_on(),
+        Follower(started, relay or Relay(limited=False)) as follower,
+        _passing_signals_on() if is_main else contextlib.nullcontext(),
     ):
         try:
-            result, _ = follower.perform(parcels, is_last=True, timeout=timeout)
+            result, _ = follower.perform(parcels, is_last=True, timeout=timeout, on_tick=on_tick)
             follower.stop_patiently(signal.SIGTERM, flags.shutdown_timeout)
-            status = int(any(flags.strict or finding.kind in FAILURES for finding in result.findings))
+            status = int(any(finding.kind in FAILURES for finding in result.findings))
         except SystemExit as error:  # the relay's, once nobody reads the output, as after `| head`
-            return int(error.code or 1)
+            return Result([], [], Record(watched=False)), int(error.code or 1)
         except _Signalled as signalled:
             result, status = follower.interrupted(signalled.signum), 128 + signalled.signum
             follower.stop_patiently(signalled.signum, flags.shutdown_timeout)
-    findings = [rehearsal.advise(finding, is_rehearsal) for finding in result.findings]
+    findings = [rehearsal.advise(finding, bool(gpus)) for finding in result.findings]
     ranks = len(result._record.lifetimes.keys() - {PARENT}) or ranks
-    summary.conclude(Result([None] * ranks, findings, result._record), flags, sys.stderr)
-    return status
+    return Result([None] * ranks, findings, result._record), status
 
 
 def _refuse_what_cannot_apply(flags: argparse.Namespace) -> None:

@@ -15,6 +15,7 @@ import multiprocessing.popen_fork
 import multiprocessing.reduction
 import multiprocessing.spawn
 import os
+import pickle
 import select
 import shutil
 import subprocess
@@ -58,7 +59,7 @@ _asking = threading.RLock()
 _has_joined = _has_started_workers = _has_ended = False
 
 
-def run_script(name: str, arguments: list[str], is_module: bool, gpus: int) -> None:
+def run_script(name: str, arguments: list[str], is_module: bool, gpus: int, set_up: bytes) -> None:
     """The work of each rank of `labkit run`."""
     global _script_pid
     assert rank.link
@@ -73,6 +74,8 @@ def run_script(name: str, arguments: list[str], is_module: bool, gpus: int) -> N
         wrap(multiprocessing.popen_fork.Popen, "_send_signal", _dismiss)
         BaseProcess.exitcode = property(functools.partial(_exit_code, vars(BaseProcess)["exitcode"].fget))  # type: ignore[assignment, method-assign]
         rank.handlers["exit status"] = lambda pid: _workers[pid].poll() if pid in _workers else _statuses[pid]
+    Path(setup.scratch, f"set-up-{setup.rank}").write_bytes(set_up)
+    pickle.loads(set_up)()
     try:
         _run_out(name, arguments, is_module)
     finally:
@@ -314,6 +317,7 @@ def _arrive(fds: list[int]) -> None:
         wrap(dist.distributed_c10d, "_new_process_group_helper", _join)
         wrap(sys, "excepthook", _on_uncaught)
     rank.remove_openmp_marker(os.getpid())
+    pickle.loads(Path(setup.scratch, "set-up-0").read_bytes())()
     _tell(Started(time.monotonic()))
 
 
