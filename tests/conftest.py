@@ -1,7 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 from kernels import Kernel
+
+# With one hash seed for all, the ranks of `labkit run` can be forked, which saves seconds in each test.
+os.environ.setdefault("PYTHONHASHSEED", "0")
 
 ENDURANCE = Path(__file__).parent / "endurance"
 

@@ -1,12 +1,18 @@
-"""Write a file so that a reader, or a crash, sees all of the old contents or all of the new."""
+"""Files that are replaced whole or not at all, and files in memory that leave no name behind."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_MFD_CLOEXEC = 1
+# From the C library, because conda's Python is built without os.memfd_create.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
 
 
 @contextlib.contextmanager
@@ -28,3 +34,21 @@ def write_atomically(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def anonymous_file(size: int = 0) -> int:
+    """A file in memory that has no name, so that nothing can be left behind."""
+    if _memfd_create:
+        fd: int = _memfd_create(b"labkit", _MFD_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, size)
+    return fd
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)

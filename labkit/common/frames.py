@@ -1,4 +1,4 @@
-"""Find the user's own line in a stack, and name it as the user knows it."""
+"""Find the user's own lines in a stack, and name them as the user knows them."""
 
 import contextlib
 import enum
@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -28,6 +28,11 @@ _FRAMEWORKS = {
     "pytorch_lightning",
     "transformers",
 }
+
+
+MOST_FRAMES = 64  # of the user's that are kept, from the innermost on
+
+Line = tuple[str, int, str]  # a file, the number of a line in it, and the function that it is in
 
 
 class Role(enum.Enum):
@@ -54,22 +59,29 @@ def role_of(filename: str) -> Role | None:
 
 
 class Place(NamedTuple):
-    """A line of code, with its text, so that it can be shown where the file is not at hand."""
+    """A line of code and the way to it. It has its text, so that it can be shown where the file is not at hand."""
 
     filename: str = ""
     lineno: int = 0
     function: str = ""
     line: str = ""
+    callers: tuple[tuple[str, int, str, str], ...] = ()  # the same four of the user's other frames, outermost first
 
 
 @functools.lru_cache(maxsize=4096)
-def place_at(filename: str, lineno: int, function: str = "") -> Place:
-    return Place(filename, lineno, function, linecache.getline(filename, lineno).rstrip()[:500])
+def _place_at(lines: tuple[Line, ...]) -> Place:
+    """`lines` is a stack, innermost first."""
+    texts = [(*line, linecache.getline(line[0], line[1]).rstrip()[:500]) for line in lines]
+    return Place(*texts[0], callers=tuple(reversed(texts[1:])))
 
 
-def place_of(frame: FrameType) -> Place:
-    code = frame.f_code
-    return place_at(code.co_filename, frame.f_lineno or 0, code.co_name)
+def line_of(frame: FrameType) -> Line:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name
+
+
+def place_of(*frames: FrameType) -> Place:
+    """The place of these frames, which come innermost first."""
+    return _place_at(tuple(map(line_of, frames)))
 
 
 @functools.cache
@@ -97,20 +109,28 @@ def is_users(filename: str) -> bool:
     return not (filename.startswith((TORCH, STDLIB, "<frozen", "<eval_with_key")) or package_of(filename))
 
 
+def walk(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and then its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_frames(frames: Iterable[FrameType]) -> list[FrameType]:
+    """The user's frames among these. If there are none, the first frame of the package that is calling torch."""
+    stack = [frame for frame in frames if not _is_launcher(frame)]
+    own = [frame for frame in stack if is_users(frame.f_code.co_filename)]
+    return own[:MOST_FRAMES] or [frame for frame in stack if _is_a_caller_of_torch(frame.f_code.co_filename)][:1]
+
+
 def users_place(frame: FrameType | None = None) -> Place:
-    """The innermost line of user code at or above `frame`, or else of the installed package that is calling torch."""
+    """Where the user's code is, at or above `frame`."""
     frame = frame or sys._getframe(1)
-    for fits in (is_users, _is_a_caller_of_torch):
-        caller: FrameType | None = frame
-        while caller is not None:
-            if fits(caller.f_code.co_filename) and not is_launcher(caller):
-                return place_of(caller)
-            caller = caller.f_back
-    return place_of(frame)
+    return place_of(*users_frames(walk(frame)) or [frame])
 
 
-def is_launcher(frame: FrameType) -> bool:
-    """The `python -c` with which multiprocessing spawns a process."""
+def _is_launcher(frame: FrameType) -> bool:
+    """Whether it is the `python -c` with which multiprocessing spawns a process."""
     return frame.f_back is None and "spawn_main" in frame.f_code.co_names
 
 
@@ -119,11 +139,13 @@ def _is_a_caller_of_torch(filename: str) -> bool:
     return not (is_stdlib or filename.startswith((TORCH, "<")) or role_of(filename) is Role.HOOK)
 
 
-def first_users_place(innermost_first: Iterable[tuple[str, int]]) -> Place | None:
-    """Generated code, such as a dataclass's __init__, has no line to show."""
-    lines = list(innermost_first)
-    users = [line for line in lines if is_users(line[0]) and line != ("<string>", 1)] or lines
-    return place_at(*next((line for line in users if line[0] != "<string>"), users[0])) if lines else None
+def users_place_in(lines: Iterable[Line]) -> Place | None:
+    """As `users_place`, for a stack that was written down, innermost first."""
+    stack = list(lines)
+    # Generated code, such as a dataclass's __init__, has no line to show.
+    own = [line for line in stack if is_users(line[0]) and line[0] != "<string>"]
+    own = own or [line for line in stack if line[0] == "<string>" and line[1] > 1] or stack[:1]
+    return _place_at(tuple(own[:MOST_FRAMES])) if own else None
 
 
 def shell() -> Any:

@@ -15,6 +15,10 @@ from labkit.watch.status import Status
 
 STILL_SECONDS = 0.25
 _IDLE_SHARE = 0.1  # of one core; gloo's threads poll a little even when nothing happens
+DDP_BUFFERS = (
+    "A forward pass through the wrapper broadcasts the model's buffers, so every rank must make it. To use the model "
+    "on one rank alone, as in an evaluation, call model.module."
+)
 
 
 class Statuses(dict[int, Status]):
@@ -46,6 +50,8 @@ class Statuses(dict[int, Status]):
 def is_idle(samples: list[Status]) -> bool:
     first, last = samples[0], samples[-1]
     seconds = last.taken - first.taken
+    if all(sample.spins and not sample.has_free_thread for sample in samples):  # so its CPU time is no sign of work
+        return seconds >= STILL_SECONDS
     always_runnable = frozenset.intersection(*(sample.runnable for sample in samples))
     return seconds >= STILL_SECONDS and last.cpu - first.cpu <= _IDLE_SHARE * seconds and not always_runnable
 
@@ -142,6 +148,7 @@ def deadlock_finding(stuck: dict[int, Call], statuses: Statuses, finished: dict[
 
 
 def _hint(first: Call, calls: list[Call], gone: list[int], statuses: Statuses) -> str:
+    """The rule that these calls break. Why the program broke it is for the stacks and values to show."""
     ops, origin = {call.op for call in calls}, first.origin
     if any(rank not in statuses for rank in gone):
         return f"Only {counted(len(statuses.keys() - {PARENT}), 'rank')} started. Pass that number as world_size."
@@ -152,27 +159,20 @@ def _hint(first: Call, calls: list[Call], gone: list[int], statuses: Statuses) -
     if origin == "DDP set-up":
         return "DDP() is itself a collective: wrap the model on every rank, at the same point."
     if origin == "DDP buffers":
-        return (
-            "A forward pass through the wrapper broadcasts the model's buffers, so every rank must make it. To "
-            "evaluate on one rank, call model.module. In training, give every rank the same number of batches, or "
-            "use model.join()."
-        )
+        return DDP_BUFFERS
     if origin.startswith("DDP") and gone:
         return (
-            f"{name_ranks(gone).capitalize()} ran fewer backward passes. Give every rank the same number of batches "
-            "and the same update schedule, or use model.join()."
+            f"{name_ranks(gone).capitalize()} ran fewer backward passes through this wrapper. DDP needs the same "
+            "number on every rank, so the ranks must take as many batches, and skip or stop together."
         )
     if ops == {"send"} and not gone:
-        return "send blocks until the other side receives. Let one side receive first, or use isend and wait later."
+        return "send blocks until the other side receives. Let one side receive first, or use batch_isend_irecv."
     if ops == {"recv"} and not gone:
-        return "Every rank receives before it sends. Let one side send first, or use irecv and wait later."
+        return "Every rank waits to receive before it sends. Let one side send first, or use batch_isend_irecv."
     if first.op in POINT_TO_POINT:
         return "Each send needs one recv on the other rank, with the same tag and group, before either waits elsewhere."
     if gone:
-        return (
-            "Every member of the group must make every collective. Look for a branch, a loop count or an early return "
-            "that depends on the rank or its data, and move the call out of it."
-        )
+        return "Every member of the group must make every collective, so the ranks must skip it, or stop, together."
     return "The ranks reach their calls in different orders. Make calls that share ranks in one order everywhere."
 
 

@@ -43,30 +43,36 @@ class Diagnosis:
 
     def error(self, failures: dict[int, Failure]) -> Finding:
         finding = error_finding(failures)
-        if any(words in next(iter(failures.values())).headline for words in DIFFERENT_MODELS):
+        first = next(iter(failures.values()))
+        if any(words in first.headline for words in DIFFERENT_MODELS):
             sites = [dataclasses.replace(site, doing="wrapped the model") for site in finding.sites]
             hint = "Build the same model on every rank, in the same memory format, with the same parameters frozen."
-            return different_models(self._outlines(), sites) or dataclasses.replace(finding, kind="ddp", hint=hint)
-        return finding
+            finding = different_models(self._notes_of("ddp"), sites) or dataclasses.replace(
+                finding, kind="ddp", hint=hint
+            )
+        elif first.headline == "Empty":  # a get from a queue ran out of time
+            finding = ipc.with_dropped_items(finding, self._notes_of("dropped"))
+        return finding.with_values({rank: failure.stack for rank, failure in failures.items()})
 
     def mismatch(self, differing: Call) -> Finding:
         cause = self._cause([differing.rank, *differing.partners])
-        return cause or mismatch_finding(differing, self.statuses, self.record, self._outlines())
+        return cause or self._with_values(
+            mismatch_finding(differing, self.statuses, self.record, self._notes_of("ddp"))
+        )
 
     def deadlock(self, stuck: dict[int, Call]) -> Finding:
         """`stuck` is from `deadlock.find_stuck`."""
         involved = {*stuck, *(rank for call in stuck.values() for rank in self.statuses.missing(call))}
-        return self._cause(list(involved)) or deadlock.deadlock_finding(stuck, self.statuses, self._not_running())
+        cause = self._cause(list(involved))
+        return cause or self._with_values(deadlock.deadlock_finding(stuck, self.statuses, self._not_running()))
 
     def ipc_deadlock(self) -> Finding:
         """For when `deadlock.all_wait` holds."""
         idle = self._not_running()
-        waits = {
-            rank: status.ipc_wait for rank, status in self.statuses.items() if rank not in idle and status.ipc_wait
-        }
         sites = deadlock.whereabouts(self.statuses, idle)
-        puts = {rank: notes["deadlock"] for rank, notes in self._all_notes().items() if "deadlock" in notes}
-        return self._cause(list(self.statuses)) or ipc.deadlock_finding(waits, sites, puts, idle)
+        finding = ipc.deadlock_finding(sites, self._notes_of("deadlock"), idle)
+        finding = ipc.with_dropped_items(self._with_values(finding), self._notes_of("dropped"))
+        return self._cause(list(self.statuses)) or finding
 
     def unpaired(self, only_on_gpu: bool = False) -> Finding | None:
         """Once every rank has returned. A call on a GPU returns at once, even if it has no partner."""
@@ -80,7 +86,12 @@ class Diagnosis:
     def whereabouts(self, kind: str, summary: str, hint: str = "") -> Finding:
         """Where each rank is, when it cannot be said what is wrong."""
         others = self._not_running()
-        return Finding(kind, summary, deadlock.whereabouts(self.statuses, others), hint, _others=others)
+        finding = Finding(kind, summary, deadlock.whereabouts(self.statuses, others), hint, _others=others)
+        return ipc.with_dropped_items(self._with_values(finding), self._notes_of("dropped"))
+
+    def _with_values(self, finding: Finding) -> Finding:
+        ended = {rank: ending.status for rank, ending in self.endings.items() if ending.status}
+        return finding.with_values({rank: status.stack for rank, status in (self.statuses | ended).items()})
 
     def _cause(self, involved: list[int]) -> Finding | None:
         """An exception outranks the mismatch or the deadlock that it causes."""
@@ -103,5 +114,5 @@ class Diagnosis:
     def _all_notes(self) -> dict[int, Notes]:
         return self.notes | {rank: ending.notes for rank, ending in self.endings.items()}
 
-    def _outlines(self) -> dict[int, dict]:
-        return {rank: notes["ddp"] for rank, notes in sorted(self._all_notes().items()) if "ddp" in notes}
+    def _notes_of(self, kind: str) -> dict[int, Any]:
+        return {rank: notes[kind] for rank, notes in sorted(self._all_notes().items()) if kind in notes}

@@ -5,14 +5,15 @@ import re
 import resource
 import signal
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from labkit.common.frames import LABKIT, Place, first_users_place, is_users, relabel
+from labkit.common.frames import LABKIT, Place, is_users, relabel, users_frames, users_place_in
 from labkit.common.words import name_ranks
 from labkit.watch.findings import Explanation, Finding, site_at
 from labkit.watch.recorder import current_recorder
+from labkit.watch.stacks import Stack, snapshot
 
 # The backends' own words for it. A user's database may refuse a connection too.
 _LOST_PEER = re.compile(
@@ -26,8 +27,8 @@ _HINTS = {
     "init_process_group, or start this function with labkit.spawn.",
     "Default process group has not been initialized": "Call dist.init_process_group first, or start this function "
     "with labkit.run, which does it for you.",
-    "connectFullMesh failed.*Connection (closed|reset)": "Another rank ended while this one was still connecting to "
-    "it: a group can be ready on one rank before the others. Call dist.barrier() before a rank exits.",
+    "connectFullMesh failed.*Connection (closed|reset)": "Another rank closed its connection while this one was "
+    "still connecting. If it had returned, call dist.barrier() first: a group can be ready on one rank before another.",
     r"Too many open files|received 0 items of ancdata": "Descriptors have run out. Each tensor in shared memory holds "
     "one for as long as it lives, and a tensor is moved there by share_memory_(), by a queue and by a loader. "
     "Share one large tensor instead of many small ones, and clone() what you keep from a queue or a loader. Raising "
@@ -42,7 +43,7 @@ _HINTS = {
 }
 # A file that is missing or broken may be one that another rank has yet to write.
 _UNREADABLE = re.compile(r"FileNotFoundError|EOFError|UnpicklingError|JSONDecodeError|PytorchStreamReader|OSError")
-_LEFT_ALONE = "This was the first error on any rank. Mend it first."
+_FIRST = "This was the first error on any rank. Mend it first."
 _LEAVE_TOGETHER = (
     "A rank that exits leaves the others waiting. To stop early, agree on it (all_reduce a flag) and return on every "
     "rank."
@@ -55,10 +56,15 @@ class Failure:
     place: Place | None
     traceback: str
     is_exit: bool = False
-    lost_peer: bool = False  # only the echo of another rank's end
+    lost_peer: bool = False  # so it only follows from another rank's end
     hint: str = ""
     explanation: Explanation | None = None
     patience: float = 0.0  # seconds for which the other ranks should go on, since they may yet show the cause
+    stack: Stack = field(default_factory=list)
+
+    def is_like(self, other: "Failure") -> bool:
+        """Whether it is the same error at the same line, however the rank came there."""
+        return self.headline == other.headline and (self.place or ())[:2] == (other.place or ())[:2]
 
 
 def capture(error: BaseException) -> Failure:
@@ -78,14 +84,22 @@ def capture(error: BaseException) -> Failure:
     explanations = recorder.checks.tell("explain", error) if recorder else []
     return Failure(
         f"SystemExit({error.code!r})" if isinstance(error, SystemExit) else headline,
-        first_users_place((frame.filename, frame.lineno or 0) for frame in reversed(report.stack)),
+        users_place_in((frame.filename, frame.lineno or 0, frame.name) for frame in reversed(report.stack)),
         text if len(text) < 20_000 else f"{text[:15_000]}\n[...]\n{text[-4_000:]}",
         is_exit=isinstance(error, SystemExit),
         lost_peer=isinstance(error, dist.DistNetworkError) or bool(_LOST_PEER.search(message[:2000])),
         hint=next((hint for pattern, hint in _HINTS.items() if re.search(pattern, whole[-20_000:], re.DOTALL)), ""),
         explanation=next(filter(None, explanations), None),
         patience=3.0 if current_recorder() and _UNREADABLE.search(headline) else 0.0,
+        stack=_stack_of(error),
     )
+
+
+def _stack_of(error: BaseException) -> Stack:
+    """A frame may have run on since the error passed through it, so the lines are the traceback's."""
+    linenos = dict(traceback.walk_tb(error.__traceback__))
+    frames = users_frames(reversed(linenos))
+    return snapshot(frames, [linenos[frame] for frame in frames])
 
 
 def is_a_return(exiting: SystemExit) -> bool:
@@ -96,31 +110,33 @@ def is_a_return(exiting: SystemExit) -> bool:
 def error_finding(failures: dict[int, Failure]) -> Finding:
     """The first failure, along with any other rank that failed in the same way."""
     first = next(iter(failures.values()))
-    ranks = [rank for rank, other in failures.items() if (other.headline, other.place) == (first.headline, first.place)]
+    ranks = [rank for rank, other in failures.items() if other.is_like(first)]
     verb = "exited" if first.is_exit else "raised"
-    sites = [site_at(rank, first.place, verb) for rank in sorted(ranks) if first.place]
+    sites = [site_at(rank, failures[rank].place or Place(), verb) for rank in sorted(ranks) if first.place]
     if first.explanation:
         summary, hint, parameters = first.explanation
         said = re.split(r"(?<=\.) ", first.headline)[0]
         return Finding("ddp", summary, sites, hint, parameters, f"torch said: {said}")
     alike = f"The traceback is rank {ranks[0]}'s; the error is the same on each of these ranks."
-    usual = _LEAVE_TOGETHER if first.is_exit else alike if len(ranks) > 1 else _LEFT_ALONE
+    usual = alike if len(ranks) > 1 else _FIRST
+    if first.is_exit:
+        usual = _LEAVE_TOGETHER
     summary = f"{name_ranks(ranks).capitalize()} {'exited with' if first.is_exit else verb} {first.headline}"
     return Finding("error", summary, sites, first.hint or usual, details=relabel(first.traceback))
 
 
 def crash_finding(rank: int, status: int, place: Place | None, last_words: str) -> Finding:
     if status >= 0:
-        how, hint = f"ended with status {status} without returning", "Return or raise instead of calling os._exit."
+        how, hint = f"ended with status {status} without returning", "os._exit does that, and exit() in native code."
     else:
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         how = f"was killed by {name}"
         if re.search(r"op\.preamble\.(length|nbytes)", last_words):  # Linux's words, and macOS's
             hint = "gloo aborts when ranks pass tensors of different sizes to one call. watch=True names the call."
         elif name == "SIGKILL":
-            hint = "Unless you killed it, the system did, most often for lack of memory. Use fewer ranks or less data."
+            hint = "Something else killed it. If the system did so for lack of memory, its log says so (dmesg)."
         elif name == "SIGBUS":
-            hint = "Shared memory probably ran out. In a container, raise it (docker run --shm-size=2g)."
+            hint = "Mapped memory had nothing behind it. Check whether /dev/shm is full (docker run --shm-size=2g)."
         else:
             hint = "Native code failed, so there is no Python exception. Look at the line and the rank's last output."
     sites = [site_at(rank, place, "died")] if place else []
@@ -138,5 +154,5 @@ def crash_finding(rank: int, status: int, place: Place | None, last_words: str) 
 def place_in_dump(dump: str) -> Place | None:
     """The user's line in the stack that faulthandler wrote last, which is the main thread's."""
     stacks = re.findall(r"most recent call first\):\n((?:  File .*\n?)+)", dump)  # Python 3.14 adds a C stack
-    frames = re.findall(r'File "(.*)", line (\d+) in', stacks[-1] if stacks else "")
-    return first_users_place((name.encode().decode("unicode_escape"), int(line)) for name, line in frames)
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stacks[-1] if stacks else "")
+    return users_place_in((name.encode().decode("unicode_escape"), int(line), where) for name, line, where in frames)

@@ -2,19 +2,24 @@
 
 import dataclasses
 import linecache
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from labkit.common.frames import Place, label
+import msgspec
+
+from labkit.common.frames import Place
+from labkit.common.tensors import map_leaves
 from labkit.common.words import name_ranks
+from labkit.watch.stacks import Frame, Stack, describe_callers, describe_values, locate
 
 FAILURES = ("mismatch", "deadlock", "ddp", "error", "crash", "timeout")  # these end a run; other kinds are warnings
 
 
 @dataclass(frozen=True)
 class Site:
-    """What one rank did, and at which line of the user's code."""
+    """What one rank did, at which line of the user's code, and how it came there."""
 
     rank: int
     filename: str
@@ -22,13 +27,17 @@ class Site:
     doing: str
     location: str
     source: str
+    stack: Stack = field(default_factory=list, hash=False, repr=False)
 
 
 def site_at(rank: int, place: Sequence[Any], doing: str) -> Site:
     """`place` is a Place, or the list that JSON makes of one."""
-    filename, lineno, _, line = Place(*place)
-    source = (line or linecache.getline(filename, lineno)).strip()
-    return Site(rank, filename, lineno, doing, f"{label(filename)}, line {lineno}", source)
+    whole = Place(*place)
+    stack = []
+    for filename, lineno, function, line in (*whole.callers, whole[:4]):
+        source = (line or linecache.getline(filename, lineno)).strip()
+        stack.append(Frame(filename, lineno, function, source, location=locate(filename, lineno)))
+    return Site(rank, whole.filename, whole.lineno, doing, stack[-1].location, stack[-1].source, stack)
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,32 +50,66 @@ class Finding:
     hint: str
     parameters: list[str] = field(default_factory=list)
     details: str = ""
-    # What the ranks without a site were doing, and the (rank, index) of each call to mark in a figure.
-    _others: dict[int, str] = field(default_factory=dict)
-    _marked: frozenset[tuple[int, int]] = frozenset()
+    _others: dict[int, str] = field(default_factory=dict)  # what the ranks without a site were doing
+    _marked: frozenset[tuple[int, int]] = frozenset()  # the rank and index of each call to mark in a figure
+    _other_stacks: dict[int, Stack] = field(default_factory=dict)  # of the ranks without a site
 
-    def _to_data(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"_others": list(self._others.items()), "_marked": sorted(self._marked)}
+    def with_values(self, stacks: dict[int, Stack]) -> Self:
+        """Add the values in the ranks' stacks. A site gets them only if its rank was still at that very place."""
+        located = {
+            rank: [dataclasses.replace(frame, location=locate(frame.filename, frame.lineno)) for frame in stack]
+            for rank, stack in stacks.items()
+            if stack and (rank in self._others or any(site.rank == rank for site in self.sites))
+        }
+        sites = []
+        for site in self.sites:
+            stack = located.get(site.rank, [])
+            is_there = [frame.location for frame in stack] == [frame.location for frame in site.stack]
+            sites.append(dataclasses.replace(site, stack=stack) if is_there else site)
+        others = {rank: stack for rank, stack in located.items() if rank in self._others}
+        return dataclasses.replace(self, sites=sites, _other_stacks=others)
+
+    def to_json_data(self, public: bool = False) -> dict[str, Any]:
+        """In JSON's types. The `public` form is for other programs: it has the report's text, and no private field."""
+        data = msgspec.to_builtins(self, str_keys=True, order="deterministic")
+        if public:
+            data = {name: value for name, value in data.items() if not name.startswith("_")} | {"text": str(self)}
+        return map_leaves(lambda leaf: str(leaf) if leaf != leaf or leaf in (math.inf, -math.inf) else leaf, data)
+
+    @classmethod
+    def from_json_data(cls, data: dict[str, Any]) -> Self:
+        others = dict(data.get("_others", {}))  # the first format of a saved file has them as pairs
+        return msgspec.convert(data | {"_others": others}, cls, strict=False)  # which reads "inf" and "nan" too
+
+    _to_data = to_json_data
 
     @classmethod
     def _from_data(cls, data: dict[str, Any]) -> Self:
-        sites, marked = [Site(**site) for site in data["sites"]], frozenset(map(tuple, data["_marked"]))
-        return dataclasses.replace(cls(**data), sites=sites, _others=dict(data["_others"]), _marked=marked)
+        return cls.from_json_data(data)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         """A row per rank; ranks that did the same thing at the same line share one."""
         alike: dict[tuple[str, str, str], list[int]] = {}
         entries = [(site.rank, (site.doing, site.location, site.source)) for site in self.sites]
-        entries += [(rank, (doing, "", "")) for rank, doing in self._others.items()]
+        for rank, doing in self._others.items():
+            last = self._other_stacks.get(rank, [Frame("", 0, "", "")])[-1]
+            entries.append((rank, (doing, last.location, last.source)))
         for rank, row in sorted(entries, key=lambda entry: entry[0]):
             alike.setdefault(row, []).append(rank)
         return [(name_ranks(ranks), _agreeing(doing, ranks), *where) for (doing, *where), ranks in alike.items()]  # type: ignore[misc]
+
+    def _evidence(self) -> str:
+        """The ranks' stacks, the values that differ between them, and the details."""
+        stacks = self._other_stacks | {site.rank: site.stack for site in reversed(self.sites)}
+        has_traceback = self.kind == "error" and self.details
+        callers = [] if has_traceback else describe_callers(stacks, should_meet=self.kind in FAILURES)
+        return "\n".join(filter(None, [*callers, *describe_values(stacks), self.details]))
 
     def __str__(self) -> str:
         rows = self._rows()
         widths = [max((len(row[column]) for row in rows if row[2] or not column), default=0) for column in range(4)]
         table = ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(part for part in (self.summary, *table, self.details, self.hint) if part)
+        return "\n".join(part for part in (self.summary, *table, self._evidence(), self.hint) if part)
 
     def __repr__(self) -> str:
         return f"<Finding {self.kind}: {self.summary}>"
@@ -74,7 +117,8 @@ class Finding:
     def _repr_html_(self) -> str:
         from labkit.show.html import report
 
-        return report(self.kind, self.summary, self._rows(), self.details, self.hint, severe=self.kind in FAILURES)
+        severe = self.kind in FAILURES
+        return report(self.kind, self.summary, self._rows(), self._evidence(), self.hint, severe=severe)
 
 
 class Explanation(NamedTuple):

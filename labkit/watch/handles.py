@@ -5,11 +5,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from labkit.common.tensors import tensors_in
 from labkit.watch import torch_internals
 from labkit.watch.agreement import digest
 from labkit.watch.record import POINT_TO_POINT, Call, Group
@@ -19,13 +20,19 @@ _HANDLE_BYTES = 4096
 _MOST_RESULTS = 1024
 
 
+class KnownGroup(NamedTuple):
+    group: Group
+    ordering: threading.RLock  # threads must enter the backend in the order in which their calls are numbered
+    gloo: Any  # its backend for CPU tensors, if that is gloo
+
+
 class Groups:
     def __init__(self) -> None:
         self.all_paired = True  # False once this rank may have made calls that were not counted
         self.renumbered = False  # the user's rank numbers are not labkit's
         self.left: set[str] = set()  # the keys of the groups that this rank has shut down
         self.epoch = 0  # names start again after each init_process_group
-        self._known: dict[dist.ProcessGroup, tuple[Group, threading.RLock]] = {}
+        self._known: dict[dist.ProcessGroup, KnownGroup] = {}
         self._kept: list[Any] = [dist.group.WORLD] if dist.is_initialized() else []
 
     def announce(self, rank: int, name: str, members: tuple[int, ...], place_in_group: int | None) -> Group | None:
@@ -48,7 +55,7 @@ class Groups:
         """Freeing a destroyed group closes its connections, and a peer's deadlock would show only as a lost one."""
         self._kept.append(group)
 
-    def lookup(self, group: dist.ProcessGroup) -> tuple[Group, threading.RLock]:
+    def lookup(self, group: dist.ProcessGroup) -> KnownGroup:
         if (known := self._known.get(group)) is not None:
             return known
         named = Group("?", tuple(range(group.size())))
@@ -56,7 +63,7 @@ class Groups:
             named = self._named(str(group.group_name), tuple(dist.get_process_group_ranks(group)))
             if self.renumbered or len(named.members) == 1 or dist.get_backend(group) == "fake":
                 named = named._replace(key="")
-        return self._known.setdefault(group, (named, threading.RLock()))
+        return self._known.setdefault(group, KnownGroup(named, threading.RLock(), torch_internals.gloo_of(group)))
 
     def _named(self, name: str, members: tuple[int, ...]) -> Group:
         return Group(name, members, f"{self.epoch}/{name}/{digest(members):x}")
@@ -93,11 +100,13 @@ class Handles:
         while len(self._results) > _MOST_RESULTS:
             del self._results[next(iter(self._results))]
 
-    def release(self, awaited: object) -> Call | None:
-        if isinstance(awaited, torch.Tensor):
-            return self._results.pop(_address(awaited), None)
+    def release(self, awaited: object) -> list[Call]:
+        """The calls that a wait is for. `awaited` is a handle, or the results of functional collectives."""
         held = self._held.pop(id(awaited), None)
-        return held.call if held else None
+        if held:
+            return [held.call]
+        calls = [self._results.pop(_address(tensor), None) for tensor in tensors_in(awaited)]
+        return [call for call in calls if call]
 
     def unwaited(self, is_last: bool) -> Iterator[Call]:
         """On live ranks, a handle that is still in a variable may be waited for later."""

@@ -1,13 +1,14 @@
-"""Where watching enters torch: the hooks that hand each call to the recorder, and the private names that they need.
+"""Where watching enters torch: the hooks that hand each call, and each wait for one, to the recorder.
 
-All of torch.distributed, DDP's C++ included, goes through the `c10d::` operators. BackendSelect is the last dispatch
-key before the CPU and CUDA kernels, so a kernel registered there sees each call just before gloo or NCCL does.
+    dist.all_gather, DDP's C++, DTensor, ...  ->  a c10d:: operator  ->  our kernel   ->  recorder  ->  gloo or NCCL
+    a blocking dist.all_reduce on the CPU     ->  ProcessGroup.allreduce, wrapped     ->  recorder  ->  gloo
+
+All of torch.distributed goes through the operators, so the kernels see everything. The second way is a short cut for
+the one call that a training loop makes for every parameter: a kernel in Python costs more than the recorder does.
 """
 
 import functools
-import inspect
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,15 @@ import torch
 import torch.distributed as dist
 
 from labkit.common import patches
+from labkit.watch import queues, recorder, torch_internals
+from labkit.watch.operators import Invocation
 from labkit.watch.recorder import current_recorder
 from labkit.watch.registry import debugger
-from labkit.watch.torch_internals import MAKE_GROUP, Invocation, Target, out_of_sight
-
-_patches: list[patches.Patch] = []
-
+from labkit.watch.torch_internals import MAKE_GROUP, Operator, Target, out_of_sight
 
 before_call: list[Callable[[], None]] = []  # run just before each watched call
+
+_patches: list[patches.Patch] = []
 _libraries: list[torch.library.Library] = []
 
 
@@ -31,23 +33,19 @@ def install() -> str | None:
     if _libraries:
         return None
     try:
-        _ = dist.ProcessGroup.unbox, dist.Work.unbox, dist.Work._source_rank, torch._C._current_graph_task_id
-        _ = dist.distributed_c10d._world.pg_map, torch.autograd.Variable._execution_engine.queue_callback
-        helper = inspect.signature(dist.distributed_c10d._new_process_group_helper)
-        helper.bind_partial(group_size=0, group_rank=0, global_ranks_in_group=[], group_name="", store=None)
-        _libraries.extend(torch.library.Library(name, "IMPL") for name in ("c10d", "_c10d_functional"))
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        # Every operator that this torch has, known to labkit or not: one that passed unseen would upset the count.
-        for name in torch._C._dispatch_get_all_op_names():
-            if name.startswith("c10d::") and (kernel := _kernel(name.removeprefix("c10d::"), below)):
-                _libraries[0].impl(name.removeprefix("c10d::"), kernel, "BackendSelect", with_keyset=True)
-        _libraries[1].impl("wait_tensor", _wait_kernel(below), "BackendSelect", with_keyset=True)
+        torch_internals.check_names()
+        _install_kernels()
         _hand_over((dist.Work, "wait"), "on_wait")
         _hand_over((dist.Work, "get_future"), "on_future")
         _hand_over((dist.Work, "is_completed"), "on_poll")
-        _hand_over((torch._C.Future, "wait"), "on_wait")
+        _hand_over((torch_internals.future_class(), "wait"), "on_wait")
         _hand_over(MAKE_GROUP, "on_new_group")
         _hand_over((dist.ProcessGroup, "shutdown"), "on_shutdown")
+        _patches.append(patches.replace(dist.ProcessGroup, "allreduce", _short_cut))
+        # Nothing may look at a tensor or a stream while CUDA captures a graph.
+        _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_begin", recorder.pause_from))
+        _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_end", recorder.resume_after))
+        _patches.extend(queues.install())
         debugger.install(_patches)
     except (AttributeError, ImportError, TypeError, RuntimeError) as error:
         uninstall()
@@ -55,50 +53,95 @@ def install() -> str | None:
     return None
 
 
-def _kernel(operator: str, below: Any) -> Callable | None:
-    packet, _, variant = operator.partition(".")
-    overload = getattr(getattr(torch.ops.c10d, packet), variant or "default")
-    names = [argument.name for argument in overload._schema.arguments]
-    at = next((at for at, known in enumerate(overload._schema.arguments) if "ProcessGroup" in str(known.type)), None)
-    if at is None:
-        return None
-
-    @out_of_sight
-    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        def dispatch(group: Any) -> Any:
-            return overload.redispatch(keyset & below, *args[:at], group, *args[at + 1 :], **kwargs)
-
-        recorder = current_recorder()
-        if recorder is None:
-            return dispatch(args[at])
-        for callback in before_call:
-            callback()
-        options = dict(zip(names[at + 1 :], args[at + 1 :]))  # trailing defaults are left out of args
-        invocation = Invocation(packet, args[:at], dist.ProcessGroup.unbox(args[at]), options, dispatch, args[at])
-        # A thread of torch's C++, such as autograd's on a GPU, has no caller in Python: it works for the main thread.
-        caller = sys._getframe(1).f_back or sys._current_frames()[threading.main_thread().ident or 0]
-        return recorder.on_call(invocation, caller)
-
-    return kernel
-
-
-def _wait_kernel(below: Any) -> Callable:
-    """A functional collective, such as DTensor's, is waited for through its result and not through a handle."""
-    overload = torch.ops._c10d_functional.wait_tensor.default
-
-    @out_of_sight
-    def kernel(keyset: Any, tensor: torch.Tensor) -> torch.Tensor:
-        wait = functools.partial(overload.redispatch, keyset & below)
-        recorder = current_recorder()
-        return wait(tensor) if recorder is None else recorder.on_wait(wait, tensor)
-
-    return kernel
-
-
 def uninstall() -> None:
     _libraries.clear()  # torch removes a library's kernels along with it
     while _patches:
         _patches.pop().undo()
+
+
+def _install_kernels() -> None:
+    """BackendSelect is the last dispatch key before the CPU and CUDA kernels."""
+    calls = torch.library.Library("c10d", "IMPL")
+    waits = torch.library.Library("_c10d_functional", "IMPL")
+    _libraries.extend([calls, waits])
+    # Every operator that this torch has, known to labkit or not: one that passed unseen would upset the count.
+    for operator in torch_internals.operators("c10d"):
+        if "ProcessGroup" in operator.types:
+            calls.impl(operator.name, _call_kernel(operator), "BackendSelect", with_keyset=True)
+    for operator in torch_internals.operators("_c10d_functional"):
+        if operator.name in ("wait_tensor", "wait_tensors"):
+            waits.impl(operator.name, _wait_kernel(operator), "BackendSelect", with_keyset=True)
+
+
+def _call_kernel(operator: Operator) -> Callable:
+    name = operator.name.partition(".")[0]
+    at = operator.types.index("ProcessGroup")
+    option_names = operator.arguments[at + 1 :]
+
+    @out_of_sight
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        watching = current_recorder()
+        if watching is None:
+            return operator.call(keyset, *args, **kwargs)
+
+        def dispatch(trial: dist.ProcessGroup | None) -> tuple[Any, dist.Work | None]:
+            group = args[at] if trial is None else trial.boxed()
+            result = operator.call(keyset, *args[:at], group, *args[at + 1 :], **kwargs)
+            return result, torch_internals.work_of(result)
+
+        for callback in before_call:
+            callback()
+        options = dict(zip(option_names, args[at + 1 :]))  # trailing defaults are left out of args
+        if "reduce_op" in options:
+            options["reduce_op"] = options["reduce_op"].op()
+        invocation = Invocation(name, args[:at], dist.ProcessGroup.unbox(args[at]), options, dispatch)
+        return watching.on_call(invocation, sys._getframe(1).f_back)
+
+    return kernel
+
+
+def _wait_kernel(operator: Operator) -> Callable:
+    """A functional collective, such as DTensor's, is waited for through its results and not through a handle."""
+
+    @out_of_sight
+    def kernel(keyset: Any, results: Any) -> Any:
+        wait = functools.partial(operator.call, keyset)
+        watching = current_recorder()
+        return wait(results) if watching is None else watching.on_wait(wait, results)
+
+    return kernel
+
+
+def _short_cut(allreduce: Callable) -> Callable:
+    wait = dist.Work.wait.__wrapped__  # type: ignore[attr-defined]
+
+    @functools.wraps(allreduce)
+    @out_of_sight
+    def hook(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        watching = current_recorder()
+        backend = watching and not kwargs and _is_plain(args) and watching.groups.lookup(group).gloo
+        if not watching or not backend:
+            return allreduce(group, *args, **kwargs)
+
+        def dispatch(trial: dist.ProcessGroup | None) -> tuple[None, dist.Work]:
+            return None, (backend if trial is None else torch_internals.gloo_of(trial)).allreduce(*args)
+
+        for callback in before_call:
+            callback()
+        options = {"reduce_op": args[1].reduceOp.op.value, "async_op": False}
+        return watching.on_call(Invocation("allreduce_", args[:1], group, options, dispatch, wait), sys._getframe(2))
+
+    return hook
+
+
+def _is_plain(args: tuple) -> bool:
+    """Whether these are the arguments of a blocking all_reduce, with nothing for the dispatcher to do."""
+    if len(args) != 2 or type(args[1]) is not dist.AllreduceOptions or args[1].asyncOp or type(args[0]) is not list:
+        return False
+    for tensor in args[0]:
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_sparse or not tensor.is_cpu:
+            return False
+    return not torch_internals.is_dispatcher_observed()
 
 
 def _hand_over(target: Target, handler: str) -> None:
@@ -108,10 +151,10 @@ def _hand_over(target: Target, handler: str) -> None:
         @functools.wraps(original)
         @out_of_sight
         def hook(*args: Any, **kwargs: Any) -> Any:
-            recorder = current_recorder()
-            if recorder is None:
+            watching = current_recorder()
+            if watching is None:
                 return original(*args, **kwargs)
-            return getattr(recorder, handler)(original, *args, **kwargs)
+            return getattr(watching, handler)(original, *args, **kwargs)
 
         return hook
 

@@ -1,9 +1,11 @@
 """Waits that are multiprocessing's own: on a queue, a lock or a join."""
 
+import dataclasses
 import re
 from types import FrameType
 
 from labkit.common.frames import STDLIB, TORCH, Place, place_of
+from labkit.common.words import name_ranks
 from labkit.watch.findings import Finding, Site, site_at
 
 _FLUSHING, _GETTING, _JOINING = (
@@ -27,8 +29,8 @@ _LIBRARY = tuple(STDLIB + name for name in ("multiprocessing/", "threading.py", 
 _HINTS = {
     _FLUSHING: "A process cannot end until what it has put on a queue has gone into the pipe, which holds about "
     "64 kB. Get everything from the queue first, and join afterwards: mp.spawn(..., join=False).",
-    _GETTING: "Nothing is left that could put anything on the queue. Get as many items as are put, or have each "
-    "producer put a sentinel when it ends, in a `finally`.",
+    _GETTING: "No process that is left can put anything on the queue, so more items are read than were put. A "
+    "sentinel from each producer, put in a `finally`, tells a reader when to stop.",
     _LOCKING: "Its holder has ended or is waiting too. Take locks in one order, with `with`, and never wait for "
     "another process, or make a collective, while holding one.",
 }
@@ -52,10 +54,25 @@ def waiting_for(innermost: FrameType) -> str:
     return words
 
 
-def deadlock_finding(waits: dict[int, str], sites: list[Site], puts: dict[int, Place], idle: dict[int, str]) -> Finding:
+def deadlock_finding(sites: list[Site], puts: dict[int, Place], idle: dict[int, str]) -> Finding:
+    """A process that cannot end has left the user's code, so the line of its last put is shown."""
     sites = [
         site_at(site.rank, puts[site.rank], _FLUSHING) if site.doing == _FLUSHING and site.rank in puts else site
         for site in sites
     ]
-    hint = next((hint for wait, hint in _HINTS.items() if wait in waits.values()), _OTHERWISE)
+    hint = next((hint for wait, hint in _HINTS.items() if any(site.doing == wait for site in sites)), _OTHERWISE)
     return Finding("deadlock", "Deadlock: every process that is left waits for another.", sites, hint, _others=idle)
+
+
+def with_dropped_items(finding: Finding, dropped: dict[int, tuple[Place, str]]) -> Finding:
+    """An error in a queue's feeder thread is the cause of the wait that follows it."""
+    if not dropped:
+        return finding
+    _, error = next(iter(dropped.values()))
+    summary = f"{finding.summary.rstrip('.')}. What {name_ranks(dropped)} put on a queue never arrived."
+    sites = [site_at(rank, place, "put an item that was dropped") for rank, (place, _) in dropped.items()]
+    details = "\n".join(filter(None, [finding.details, f"The queue's feeder thread raised {error}"]))
+    hint = "put() returns at once, and a thread pickles the item later. It drops an item that it cannot pickle."
+    if "non-leaf tensor" in error:
+        hint += " A graph cannot leave its process: put tensor.detach()."
+    return dataclasses.replace(finding, summary=summary, sites=[*sites, *finding.sites], details=details, hint=hint)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from labkit.common.words import counted, listed, name_ranks
-from labkit.watch.deadlock import Statuses
+from labkit.watch.deadlock import DDP_BUFFERS, Statuses
 from labkit.watch.findings import Finding, Site
 from labkit.watch.operators import FAMILY
 from labkit.watch.record import GROUP_MAKING, POINT_TO_POINT, Call, Record
@@ -19,29 +19,32 @@ _ASPECTS: dict[str, Callable[[Call], object]] = {
     "root": lambda call: None if call.op in POINT_TO_POINT else call.peer,
     "reduce op": lambda call: call.signature.reduce_op,
 }
+_BY_ORDER = (
+    "Calls pair up by their order alone, so every rank must make the same ones in the same order. Where one rank "
+    "makes a call that another does not, each meets the wrong partner."
+)
+_BY_ELEMENT = (
+    "A reduction combines the tensors element by element, so each element must stand for the same thing on every rank, "
+    "and padding would only combine unrelated ones. If each rank has its own set of rows or gradients, reduce the "
+    "whole set with zeros for what is missing, use a sparse tensor (as nn.Embedding(sparse=True) gives), or exchange "
+    "the ids first."
+)
 _HINTS = {
-    "operation": "Calls pair up by their order alone, so a rank that skips or adds one meets the wrong partner. Look "
-    "for a branch or a loop count that depends on the rank or its data.",
+    "operation": _BY_ORDER,
     "group membership": "Every rank must call new_group for every group, with the same ranks and in the same order, "
     "even for groups that it is not in.",
     "dtype": "Only bytes travel, and each rank would read them as its own type. Use one dtype on every rank.",
-    "size": "Every rank must pass the same number of elements. If lengths really differ, exchange them first and pad, "
-    "or use all_gather_object. If these are different tensors, a rank has skipped or added a call.",
+    "size": "Every rank must pass the same number of elements. Exchange the lengths first, or send the values as "
+    "objects, as all_gather_object and broadcast_object_list do.",
     "root": "Every rank must name the same root: src and dst say who the root is, not who is calling.",
     "reduce op": "Pass the same op on every rank.",
     "splits": "What one rank sends to another must be what that rank expects from it. Exchange the counts first, with "
     "an all_to_all_single of their own.",
-    "parameter": "The gradients of different parameters were about to be added together. Hooks fire in the order in "
-    "which each rank used its layers, and a rank skips what it has no gradient for. Reduce after backward, in the "
-    "order of model.parameters(), with zeros for a missing gradient; or use DDP.",
+    "parameter": "The gradients of different parameters were about to be added together. Reduce every parameter's "
+    "gradient on every rank in one order, such as that of model.parameters(), with zeros for a missing one.",
     "port": "Every rank must use the same MASTER_PORT. Choose it once, before the ranks start.",
     "ranks that they take": "Each process must pass its own rank to init_process_group.",
 }
-_SKIPPED = (
-    "Calls pair up by their order alone, so every rank must make each one. Move it out of the branch or loop that "
-    "depends on the rank or its data, and leave only what follows, such as printing or saving, to one rank."
-)
-_PERHAPS_SKIPPED = " If these lines were not meant to meet, one rank has made a call that another skipped."
 
 
 def mismatch_finding(stopped: Call, statuses: Statuses, record: Record, outlines: dict[int, dict]) -> Finding:
@@ -69,14 +72,13 @@ def mismatch_finding(stopped: Call, statuses: Statuses, record: Record, outlines
         aspects = ["splits" if stopped.detail else "size"]
     sites += [status.waits[0][0].site() for rank, status in statuses.items() if rank not in calls and status.waits]
     after = f" after {counted(stopped.seq - 1, 'matching call')}" if stopped.seq > 1 else ""
-    what, hint = f"{name_ranks(calls)} disagree on the {listed(aspects)}", _hint(aspects[0], list(calls.values()))
-    if extra := _extra_call(calls):
-        origins = {call.origin for call in calls.values()}
-        skipped = f"{name_ranks(extra)} made a call that {name_ranks(calls.keys() - extra)} skipped"
-        what = f"{skipped}, so {what}" if aspects == ["operation"] or len(aspects) == len(origins) == 1 else skipped
-        hint = hint if origins == {"FSDP"} or any(origin.startswith("DDP") for origin in origins) else _SKIPPED
-    elif aspects != ["operation"] and len({(call.place, call.origin) for call in calls.values()}) > 1:
-        hint += _PERHAPS_SKIPPED if stopped.op not in POINT_TO_POINT + GROUP_MAKING else ""
+    what = f"{name_ranks(calls)} disagree on the {listed(aspects)}"
+    hint = _hint(aspects[0], list(calls.values()))
+    is_one_line = len({(call.place, call.origin) for call in calls.values()}) == 1
+    is_about_the_call = hint in (_HINTS[aspects[0]], _BY_ELEMENT) and hint != _BY_ORDER
+    if not is_one_line and is_about_the_call and stopped.op not in POINT_TO_POINT + GROUP_MAKING:
+        what = f"calls from different lines meet, and {what}"
+        hint = f"{_BY_ORDER}\nIf these lines are meant to meet: {hint[0].lower()}{hint[1:]}"
     return Finding(
         "mismatch",
         f"Mismatch{after}: {what}.",
@@ -84,17 +86,6 @@ def mismatch_finding(stopped: Call, statuses: Statuses, record: Record, outlines
         hint,
         _marked=frozenset((call.rank, call.index) for call in calls.values()),
     )
-
-
-def _extra_call(calls: dict[int, Call]) -> set[int]:
-    """The ranks that are in a branch, at a line that the others have already gone past."""
-    places = {call.place for call in calls.values()}
-    if len(places) != 2 or any(call.op in POINT_TO_POINT + GROUP_MAKING for call in calls.values()):
-        return set()
-    earlier, later = sorted(places)
-    is_one_function = (earlier.filename, earlier.function) == (later.filename, later.function)
-    is_in_a_branch = len(earlier.line) - len(earlier.line.lstrip()) > len(later.line) - len(later.line.lstrip())
-    return {rank for rank, call in calls.items() if call.place == earlier and is_one_function and is_in_a_branch}
 
 
 def _hint(aspect: str, calls: list[Call]) -> str:
@@ -105,15 +96,11 @@ def _hint(aspect: str, calls: list[Call]) -> str:
             "order. If a rank's batch has no use for one, call it on a dummy input and add its output times zero."
         )
     if "DDP buffers" in origins and len(origins) > 1:
-        return (
-            "A forward pass through the wrapper broadcasts the model's buffers, and not every rank made it. To "
-            "evaluate on one rank, call model.module. In training, give every rank the same number of batches, or "
-            "use model.join()."
-        )
+        return DDP_BUFFERS
     if origins & {"DDP gradients", "DDP bucket order"}:
         return (
-            "The ranks did not run the same backward passes. Give every rank the same number of batches (or use "
-            "model.join()), and decide which model to update from a step count that all ranks share."
+            "DDP reduces gradients in each backward pass, and the ranks are not in the same one. Every rank must run "
+            "the same backward passes, so decide on them from what all ranks share, such as the step count."
         )
     if "DDP set-up" in origins:
         return "DDP() is itself a collective: wrap the same model on every rank, at the same point."
@@ -121,6 +108,8 @@ def _hint(aspect: str, calls: list[Call]) -> str:
         return "Pass the same world_size on every rank."
     if calls[0].op in POINT_TO_POINT and aspect == "size":
         return "The receiver's buffer must be the size of the message. If that varies, send the size first."
+    if "reduce" in calls[0].op and aspect == "size":
+        return _BY_ELEMENT
     return _HINTS[aspect]
 
 

@@ -1,8 +1,12 @@
 """Read a c10d operator's arguments: what is sent, and what the other ranks must agree with."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+
+from labkit.watch import torch_internals
 
 # operator: its name in torch.distributed, and the family of operators that gloo lets it pair with
 OPERATORS = {
@@ -32,6 +36,17 @@ FAMILY = dict(OPERATORS.values())
 _REDUCE_OPS = dict(enumerate(["SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM"]))
 
 
+class Invocation(NamedTuple):
+    """A call that is about to be made."""
+
+    operator: str
+    buffers: tuple  # the arguments before the group: (tensors,) or (outputs, inputs)
+    group: dist.ProcessGroup
+    options: dict[str, Any]  # those after it, by name
+    dispatch: Callable[[dist.ProcessGroup | None], tuple[Any, dist.Work | None]]  # makes it, on another group if given
+    wait: Callable[[dist.Work], object] | None = None  # if the recorder is to wait for it, and not the caller
+
+
 class Payload(NamedTuple):
     op: str
     outputs: list[torch.Tensor]  # for a call that works in place, the same list as `inputs`
@@ -51,8 +66,8 @@ class Payload(NamedTuple):
         return all([tensor.is_sparse or tensor.is_contiguous() for tensor in self.outputs + self.inputs])
 
 
-def read_payload(operator: str, buffers: tuple, options: dict[str, Any], group_size: int) -> Payload:
-    """`buffers` are the arguments before the group: (tensors,) or (outputs, inputs)."""
+def read_payload(invocation: Invocation, group_size: int) -> Payload:
+    operator, buffers, options = invocation.operator, invocation.buffers, invocation.options
     op = OPERATORS[operator][0] if operator in OPERATORS else operator.strip("_")
     outputs = _flat(buffers[0]) if buffers else []
     inputs = _flat(buffers[-1]) if len(buffers) > 1 else outputs
@@ -71,7 +86,7 @@ def read_payload(operator: str, buffers: tuple, options: dict[str, Any], group_s
     splits = None
     if first.is_sparse:
         dtype = f"sparse {dtype}"
-        nbytes = first._values().nbytes + first._indices().nbytes
+        nbytes = torch_internals.sparse_bytes(first)
     else:
         nbytes = size * first.element_size()
     if op == "all_gather" and len({tensor.numel() for tensor in outputs}) > 1:  # NCCL takes uneven parts
@@ -82,7 +97,7 @@ def read_payload(operator: str, buffers: tuple, options: dict[str, Any], group_s
         sent = _split(first, options.get("input_split_sizes"), group_size)
         agreed_size, splits = None, (sent, _split(outputs[0], options.get("output_split_sizes"), group_size))
 
-    reduce_op = _REDUCE_OPS.get(options["reduce_op"].op(), "?") if "reduce_op" in options else ""
+    reduce_op = _REDUCE_OPS.get(options["reduce_op"], "?") if "reduce_op" in options else ""
     peer = options.get("root_rank", options.get("dst", options.get("src")))
     tag = options.get("tag", 0)
     return Payload(op, outputs, inputs, device, dtype, size, nbytes, reduce_op, peer, tag, agreed_size, splits)

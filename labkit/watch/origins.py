@@ -1,9 +1,28 @@
 """Who made a call: the user's line, and the part of torch or the package that made it on the user's behalf."""
 
+import dis
 import functools
-from types import FrameType
+import itertools
+import linecache
+import sys
+import threading
+from dataclasses import dataclass
+from types import CodeType, FrameType
 
-from labkit.common.frames import LABKIT, TORCH, Place, is_launcher, is_users, package_of, place_of, users_place
+from labkit.common.frames import (
+    LABKIT,
+    MOST_FRAMES,
+    TORCH,
+    Place,
+    Role,
+    is_users,
+    package_of,
+    place_of,
+    role_of,
+    users_frames,
+    walk,
+)
+from labkit.watch.torch_internals import backward_pass
 
 _API = TORCH + "distributed/distributed_c10d.py"
 _PASSING_THROUGH = (
@@ -31,19 +50,96 @@ _PARTS = {
 }
 
 
-def trace_call(caller: FrameType) -> tuple[Place, str, bool]:
-    """The user's line, who made the call on the user's behalf if anyone did, and whether Python gets the handle."""
-    origin = ""
-    frame: FrameType | None = caller
-    while frame is not None:
-        code = frame.f_code
-        if is_users(code.co_filename):
-            break
-        if origin in ("", _OTHER):
-            origin = _origin(code.co_filename, code.co_qualname) or origin
+_MOST_CALLERS = 4096
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Caller:
+    """What the stack says of a call. A loop makes the same stack again and again, so it is worked out once."""
+
+    place: Place
+    origin: str  # empty if the user made the call
+    from_python: bool  # so Python gets the handle, and not torch's C++
+    waits_at_once: bool  # send and recv call isend and irecv, and wait
+    last_frames: list[int]  # the depths of the user's frames after whose return the program ends
+    codes: list[CodeType]  # held, so that no other code gets their ids
+
+
+_callers: dict[tuple[int, ...], Caller] = {}
+
+
+def identify(innermost: FrameType | None) -> tuple[Caller, list[FrameType]]:
+    """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
+    frames: list[FrameType] = []
+    key: list[int] = []
+    frame = innermost
+    while frame is not None:  # not `walk`, since this runs at every call
+        frames.append(frame)
+        key += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
-    place = place_of(frame) if frame and not is_launcher(frame) else users_place(caller)
-    return place, origin, caller.f_code.co_filename == _API
+    caller = _callers.get(tuple(key))
+    if caller is None and _works_for_main_thread(frames):
+        return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), []
+    if caller is None:
+        if len(_callers) >= _MOST_CALLERS:
+            _callers.clear()
+        caller = _callers[tuple(key)] = _caller(frames)
+    return caller, [frames[depth] for depth in caller.last_frames]
+
+
+def _works_for_main_thread(frames: list[FrameType]) -> bool:
+    """Whether torch's C++ started this thread, as it does for backward on a GPU, so the user's line is elsewhere."""
+    if threading.get_ident() == threading.main_thread().ident:
+        return False
+    if frames and frames[-1].f_code.co_filename == threading.__file__:
+        return False
+    return backward_pass() != -1 or not any(is_users(frame.f_code.co_filename) for frame in frames)
+
+
+def _caller(frames: list[FrameType]) -> Caller:
+    own = users_frames(frames)
+    codes = [frame.f_code for frame in frames if role_of(frame.f_code.co_filename) is not Role.HOOK]
+    below_the_user = itertools.takewhile(lambda code: not is_users(code.co_filename), codes)
+    origins = [_origin(code.co_filename, code.co_qualname) for code in below_the_user]
+    origin = next((name for name in origins if name not in ("", _OTHER)), _OTHER if _OTHER in origins else "")
+    return Caller(
+        place_of(*own or frames[:1]),
+        origin,
+        from_python=any(code.co_filename == _API for code in codes[:1]),
+        waits_at_once=any(code.co_filename == _API and code.co_name in ("send", "recv") for code in codes[1:2]),
+        last_frames=[frames.index(frame) for frame in _last_frames(own)],
+        codes=[frame.f_code for frame in frames],
+    )
+
+
+def _last_frames(own: list[FrameType]) -> list[FrameType]:
+    """The user's outermost frame, and each further one that its caller has nothing to do after.
+
+    These can be kept, to show the values of a rank that has returned. To keep any other would put off the freeing of
+    its tensors and the closing of its files while the program goes on.
+    """
+    if not 0 < len(own) < MOST_FRAMES or not is_users(own[0].f_code.co_filename):
+        return []
+    kept = [own[-1]]
+    for frame in reversed(own[:-1]):
+        if frame.f_back is not kept[0] or not _has_nothing_left(kept[0]):
+            break
+        kept.insert(0, frame)
+    return kept
+
+
+def _has_nothing_left(frame: FrameType) -> bool:
+    """Whether it is in no loop, and has no later line that calls anything but destroy_process_group."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset <= frame.f_lasti:
+            continue
+        lineno = instruction.positions and instruction.positions.lineno
+        if "JUMP_BACKWARD" in instruction.opname and instruction.argval <= frame.f_lasti:
+            return False
+        is_later_call = instruction.opname.startswith("CALL") and lineno and lineno != frame.f_lineno
+        if is_later_call and "destroy_process_group(" not in linecache.getline(frame.f_code.co_filename, lineno or 0):
+            return False
+    return True
 
 
 @functools.cache
@@ -54,9 +150,3 @@ def _origin(filename: str, function: str) -> str:
         return package_of(filename).replace("typing_extensions", "")  # which only marks a function as deprecated
     by_path = next((part for prefix, part in _PARTS.items() if filename.startswith(TORCH + prefix)), _OTHER)
     return _ORIGINS.get(function) or _ORIGINS.get(function.rpartition(".")[2]) or by_path
-
-
-def is_blocking_message(caller: FrameType) -> bool:
-    """send and recv call isend and irecv, and wait at once."""
-    outer = caller.f_back
-    return outer is not None and outer.f_code.co_name in ("send", "recv") and outer.f_code.co_filename == _API

@@ -51,7 +51,7 @@ class Signature(NamedTuple):
     reduce_op: str = ""
     origin: str = ""  # the part of torch, or the package, that made the call on the user's behalf
     device: str = "cpu"
-    kind: str = "call"  # or "span", or "refused" if torch raised instead of making it
+    kind: str = "call"  # or "span", "step", "evaluation", or "refused" if torch raised instead of making it
 
 
 @dataclass(slots=True, eq=False)
@@ -166,6 +166,7 @@ class Record:
     watched: bool = True
     labels: dict[str, str] = field(default_factory=dict)  # the files' short names, where the record was made
     network: str = ""  # the modelled network that it was replayed on, if its times were not measured
+    training: dict[int, dict] = field(default_factory=dict)  # the ledger of training, and the checks that failed
 
     def to_data(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """What JSON can hold, and the rows as arrays by name."""

@@ -1,36 +1,47 @@
-"""In a rank: number each call, compare it with the other ranks' before it starts, and write it down."""
+"""In a rank: number each call, compare it with the other ranks' before it starts, and write it down.
 
+    hooks --on_call--> a Template says what it is --> a Call gets its number --> the checks see a sample
+                       --> the ring has its row --> the agreement has its terms --> the backend makes it
+    hooks --on_wait--> the thread is marked as waiting --> the row gets its end
+
+`status.py` reads `counts`, `open` and `waiting` from another thread, to tell whether this rank is stuck.
+"""
+
+import inspect
 import itertools
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from labkit.common.frames import users_place
-from labkit.watch import origins, torch_internals
+from labkit.common.frames import is_users, users_place
+from labkit.watch import origins, queues, torch_internals
 from labkit.watch.agreement import Agreement, Terms, digest
+from labkit.watch.clocks import Clocks
 from labkit.watch.handles import Groups, Handles
-from labkit.watch.operators import FAMILY, Payload, read_payload
-from labkit.watch.record import NOBODY, Call, Group, Signature
+from labkit.watch.operators import Invocation, Payload, read_payload
+from labkit.watch.record import NOBODY, POINT_TO_POINT, Call, Group, Signature
 from labkit.watch.registry import debugger
 from labkit.watch.ring import Ring
+from labkit.watch.stacks import Stack, snapshot
+from labkit.watch.templates import Template, make_template, repeat_key
 
 _MOST_CHANNELS = 10_000  # each tag of send and recv makes one
+_MOST_TEMPLATES = 10_000
 _MOST_POLLED = 256
 _CONFLICT_SECONDS = 3.0  # NCCL's first call blocks until every rank has come, so it is never seen to be accepted
 _REAL_TIMEOUT = timedelta(seconds=60)  # a wait with a shorter limit is meant to run out, so it is no deadlock
-_SCHEDSTAT = "/proc/thread-self/schedstat"
 
 _current: "Recorder | None" = None
+_paused: "Recorder | None" = None
 
 
 def start(
@@ -70,6 +81,22 @@ def stop() -> None:
 os.register_at_fork(after_in_child=stop)
 
 
+def pause_from(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call the function, and watch nothing from then until `resume_after`."""
+    global _current, _paused
+    result = function(*args, **kwargs)
+    _current, _paused = None, _current or _paused
+    return result
+
+
+def resume_after(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    global _current, _paused
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _current, _paused = _current or _paused, None
+
+
 class Recorder:
     def __init__(
         self,
@@ -79,105 +106,117 @@ class Recorder:
         on_mismatch: Callable[[Call], None],
         on_store: Callable,
     ) -> None:
-        self.rank, self.ring, self.agreement = rank, ring, agreement
-        self.groups, self.handles, self.checks = Groups(), Handles(on_dropped=self._dropped), debugger.make_checks(self)
+        self.rank = rank
+        self.ring = ring
+        self.agreement = agreement
+        self.clocks = Clocks()
+        self.groups = Groups()
+        self.handles = Handles(on_dropped=self._dropped)
+        self.checks = debugger.make_checks(self)
         self.counts: dict[str, int] = {}  # calls made, by channel
         self.latest: dict[str, Call] = {}  # by channel
         self.open: dict[Call, Any] = {}  # calls not known to have ended, oldest first, with their futures if any
-        self.waiting: dict[int, Call | None] = {}  # by thread; None if it is not known for which call
+        self.waiting: dict[int, list[Call]] = {}  # by thread; empty if it is not known for which calls
+        self.entering: dict[int, Call] = {}  # by thread: a call that the backend has yet to return from
         self.events = 0
         self.port: int | None = None
-        self._on_mismatch, self._on_store, self._main = on_mismatch, on_store, threading.get_ident()
+        self.last_frames: list[FrameType] = []  # the user's outermost, kept for the values that they return with
+        self.last_stack: Stack = []
+        self._on_mismatch = on_mismatch
+        self._on_store = on_store
+        self._main = threading.get_ident()
+        self._templates: dict[Hashable, Template] = {}
         self._any_source: set[tuple[Group, int]] = set()
         self._unseen_waits: list[Call] = []  # C++ or a future will wait for these, and not say for which
-        self._backward, self._is_held = -1, False
-        self._schedstat = os.open(_SCHEDSTAT, os.O_RDONLY) if os.path.exists(_SCHEDSTAT) else None
-        self._cpu_clock = None if self._schedstat is None else time.pthread_getcpuclockid(self._main)
+        self._last_bucket: Template | None = None
+        self._backward = -1
+        self._is_held = False  # DDP is waiting for its buckets
 
     def begin(self) -> None:
         """A new piece of work begins: a script, a function or a cell."""
-        self.ring.begin(self.rank, self._queued())
+        self.ring.begin(self.rank, self.clocks.read()[1])
         self._is_held = False
+        self.last_stack = []
+        queues.forget()
         self.checks.begin()
 
     def end(self, returned: bool, is_last: bool) -> None:
-        self.ring.end(self.rank, self._queued())
+        self.ring.end(self.rank, self.clocks.read()[1])
+        self.release_frames()
         for call in self.handles.unwaited(is_last and returned):
             self.checks.tell("on_unwaited", call)
         self.checks.tell("on_end", returned)
 
-    def on_call(self, invocation: torch_internals.Invocation, caller: FrameType) -> Any:
-        start, queued, cpu = self._clocks()
-        group, ordering = self.groups.lookup(invocation.group)
-        payload = read_payload(invocation.operator, invocation.buffers, invocation.options, len(group.members))
-        if payload.device == "meta":  # torch.compile is tracing
-            return invocation.dispatch(invocation.boxed_group)
-        place, origin, from_python = origins.trace_call(caller)
-        signature = Signature(payload.op, place, group, payload.dtype, payload.reduce_op, origin, payload.device)
-        peer = group.members[payload.peer] if payload.peer in range(len(group.members)) else NOBODY  # type: ignore[index]
-        call = Call(self.rank, signature, peer, payload.tag, payload.size, payload.nbytes, start=start, cpu_start=cpu)
-        call.queued_start = queued if threading.get_ident() == self._main else math.nan
-        if payload.op == "monitored_barrier":
-            limit = timedelta(milliseconds=invocation.options["timeout"])
-            with self._blocking(call, self._terms(call, payload), judged=limit > _REAL_TIMEOUT):
-                return invocation.dispatch(invocation.boxed_group)
+    def release_frames(self) -> None:
+        """Take the values from the frames that were kept, and let go of all else that they hold."""
+        if self.last_frames:
+            self.last_stack = snapshot(self.last_frames)
+            self.last_frames = []
 
-        is_async = invocation.options.get("async_op", True) and not origins.is_blocking_message(caller)
-        is_functional = is_async and not from_python and not origin.startswith("DDP")
-        is_bucket = not from_python and origin == "DDP gradients"
-        if self._is_held or not (is_bucket or is_functional or (is_async and from_python)):
+    # Calls
+
+    def on_call(self, invocation: Invocation, innermost: FrameType | None) -> Any:
+        start, queued, cpu = self.clocks.read()
+        thread = threading.get_ident()
+        known = self.groups.lookup(invocation.group)
+        caller, last_frames = origins.identify(innermost)
+        if thread == self._main:
+            self.last_frames = last_frames
+
+        key = repeat_key(invocation, caller)
+        template, payload = self._templates.get(key), None
+        if template is None:
+            payload = read_payload(invocation, len(known.group.members))
+            if payload.device == "meta":  # torch.compile is tracing
+                return invocation.dispatch(None)[0]
+            template = make_template(self.rank, invocation, payload, caller, known)
+            if key and len(self._templates) < _MOST_TEMPLATES:
+                self._templates[key] = template
+        is_examined = self.checks.examines(template.sample)
+        if payload is None and (is_examined or template.is_functional):
+            payload = read_payload(invocation, len(known.group.members))
+
+        call = Call(self.rank, template.signature, template.peer, template.tag, template.size, template.nbytes)
+        call.start, call.cpu_start = start, cpu
+        if thread == self._main:
+            call.queued_start = queued
+        if invocation.operator == "monitored_barrier_":
+            limit = timedelta(milliseconds=invocation.options["timeout"])
+            with self._blocking(call, self._terms(call, template, payload), judged=limit > _REAL_TIMEOUT):
+                return invocation.dispatch(None)[0]
+        if self._is_held or not (template.is_handle or template.is_bucket or template.is_functional):
             call.blocked, call.queued_blocked, call.cpu_blocked = start, queued, cpu
-        with ordering:  # threads must enter gloo in the order in which their calls are numbered
-            terms = self._terms(call, payload)
-            is_examined = self.checks.examines((place, payload.op, payload.size, payload.is_flat))
+
+        with known.ordering:
+            terms = self._terms(call, template, payload)
             if is_examined:
                 self.checks.tell("on_call", call, payload, terms)
-            self._open(call)  # first, since gloo may abort the process at once
-            try:
-                if self._is_in_conflict(terms, accepted=False):
-                    if payload.device == "cpu":
-                        torch_internals.try_arguments(invocation)  # a call that torch rejects is no mismatch
-                    self._stop_at(call)
-                result = invocation.dispatch(invocation.boxed_group)
-            except BaseException:
-                self._withdraw(call, terms)
-                raise
-            if self.agreement:
-                self.agreement.settle(self.rank, terms, accepted=True)
+            result, work = self._make(call, terms, invocation, thread)
         if call.seq:
-            self.latest[call.channel] = call
-        self._follow(call, torch_internals.work_of(result), from_python, is_async)
-        if is_bucket:
-            self._will_be_waited_for(call)
-        elif is_functional:
+            self.latest[template.channel] = call
+
+        if invocation.wait and work:
+            self._wait(thread, [call], invocation.wait, work)
+            return result
+        self._follow(call, work, template, caller.from_python)
+        if payload and template.is_functional:
             self.handles.expect_wait_on(payload.outputs, call)
-        elif is_examined and is_async and from_python and not origin:
+        elif is_examined and template.is_handle and not caller.origin:
             self.checks.tell("on_async", call, payload)
         return result
 
-    def _clocks(self) -> tuple[float, float, float]:
-        """The time, and how long the main thread has queued for a core and run on one."""
-        return time.monotonic(), self._queued(), 0.0 if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
-
-    def _queued(self) -> float:
-        """Seconds that the main thread has waited for a core. Take them off, and it might have had one to itself."""
-        return 0.0 if self._schedstat is None else int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
-
-    def _terms(self, call: Call, payload: Payload) -> list[Terms]:
+    def _terms(self, call: Call, template: Template, payload: Payload | None) -> list[Terms]:
         """Give the call its number, and list what the other ranks must agree with."""
-        group = call.group
-        if payload.op == "recv" and payload.peer is None:
+        op, _, group = template.signature[:3]
+        if op == "recv" and call.peer == NOBODY:
             self._any_source.add((group, call.tag))
+        if not template.channel or not self._number(call, template.channel):
             return []
-        if not group.key or not self._number(call):
-            return []
-        if payload.op == "recv" and (group, call.tag) in self._any_source:
+        if op == "recv" and (group, call.tag) in self._any_source:
             return []  # which message it gets is a matter of timing
-        family = FAMILY.get(payload.op, payload.op)
-        root = None if family == "message" else call.peer
-        call.terms = digest((family, payload.dtype, payload.agreed_size, payload.reduce_op, root))
-        terms = [(digest(call.channel), call.seq, call.terms)]
-        if payload.splits:
+        call.terms = template.terms
+        terms = [(template.channel_digest, call.seq, call.terms)]
+        if payload and payload.splits:
             call.detail = "sends {}, expects {}".format(*payload.splits)
             for other, sent, expected in zip(group.members, *payload.splits):
                 if other != self.rank:
@@ -185,23 +224,42 @@ class Recorder:
                     terms.append((digest((group.key, other, self.rank)), call.seq, digest(expected)))
         return terms
 
-    def _number(self, call: Call) -> bool:
-        channel = call.channel
-        if channel not in self.counts and len(self.counts) >= _MOST_CHANNELS:
+    def _number(self, call: Call, channel: str) -> bool:
+        count = self.counts.get(channel, 0)
+        if not count and len(self.counts) >= _MOST_CHANNELS:
             self.groups.all_paired = False
             return False
-        call.seq = self.counts[channel] = self.counts.get(channel, 0) + 1
+        call.seq = self.counts[channel] = count + 1
         return True
+
+    def _make(self, call: Call, terms: list[Terms], invocation: Invocation, thread: int) -> tuple[Any, Any]:
+        """Hand the call to the backend, unless it differs from another rank's."""
+        self._open(call)  # first, since gloo may abort the process at once
+        try:
+            if self._is_in_conflict(terms, accepted=False):
+                _try_arguments(call, invocation)  # a call that torch rejects is no mismatch
+                self._stop_at(call)
+            self.entering[thread] = call  # NCCL's barrier, and a group's first call, spin here until all have come
+            made = invocation.dispatch(None)
+        except BaseException:
+            self._withdraw(call, terms)
+            raise
+        finally:
+            self.entering.pop(thread, None)
+        if self.agreement:
+            self.agreement.settle(self.rank, terms, accepted=True)
+        return made
 
     def _is_in_conflict(self, terms: list[Terms], accepted: bool) -> bool:
         if self.agreement is None:
             return False
-        patience = time.monotonic() + _CONFLICT_SECONDS
-        while conflict := self.agreement.post(self.rank, terms, accepted):
-            if conflict.accepted or time.monotonic() > patience:
-                return True
-            time.sleep(0.001)
-        return False
+        conflict = self.agreement.post(self.rank, terms, accepted)
+        if conflict:
+            patience = time.monotonic() + _CONFLICT_SECONDS
+            while conflict and not conflict.accepted and time.monotonic() < patience:
+                time.sleep(0.001)
+                conflict = self.agreement.post(self.rank, terms, accepted)
+        return conflict is not None
 
     def _open(self, call: Call) -> None:
         self.open[call] = None
@@ -220,33 +278,47 @@ class Recorder:
             self.counts[call.channel] -= 1
         self.ring.withdraw(call)
 
-    def _follow(self, call: Call, work: dist.Work | None, from_python: bool, is_async: bool) -> None:
+    # How calls end
+
+    def _follow(self, call: Call, work: dist.Work | None, template: Template, from_python: bool) -> None:
         """Arrange to learn when the call ends."""
-        if work is None:
-            self._end(call)
-            return
-        future = torch_internals.future_of(work) if is_async or not from_python else None
+        is_waited_for_at_once = template.is_only_bucket or (from_python and not template.is_handle)
+        future = torch_internals.future_of(work) if work and template.on_gloo and not is_waited_for_at_once else None
         if future:
             self.open[call] = future
             future.add_done_callback(lambda _: self._end(call))
-        if from_python or not future:
+        if work and (from_python or call.op in POINT_TO_POINT):
             self.handles.hold(work, call, is_users=from_python and not call.origin)
+        elif not (future or (work and template.is_only_bucket)):  # it is queued on a GPU, where its end is not seen
+            self._end(call)
+        if template.is_bucket:
+            self._last_bucket = template
+            self._will_be_waited_for(call)
 
     def _will_be_waited_for(self, call: Call) -> None:
         """DDP waits for all its buckets, and for the futures of its hooks, once backward has computed everything."""
-        self._unseen_waits[:] = *self._unseen_waits[-1000:], call
+        self._unseen_waits.append(call)
+        del self._unseen_waits[:-1000]
         if (backward := torch_internals.backward_pass()) not in (-1, self._backward):
             self._backward = backward
             torch_internals.after_backward(self._hold_after_backward)
 
     def _hold_after_backward(self) -> None:
         self._is_held = True  # a hook's further calls, from gloo's threads, hold this one up too
-        self._block(*self._take_unseen_waits())
-        torch_internals.after_backward(self._resume)  # which comes after DDP's own callback
+        calls = self._take_unseen_waits()
+        self._block(*calls)
+        torch_internals.after_backward(lambda: self._resume(calls))  # which comes after DDP's own callback
 
-    def _resume(self) -> None:
+    def _resume(self, calls: list[Call]) -> None:
         self._is_held = False
-        self._end_those_done()
+        if self._last_bucket:
+            # A future's callback is dear, and a pass's only bucket needs none: it ends when DDP's wait does.
+            self._last_bucket.is_only_bucket = len(calls) == 1 and self._last_bucket.on_gloo
+        for call in calls:
+            if call.origin == "DDP gradients":
+                self._end(call)
+        if self.open:
+            self._end_those_done()
 
     def _end_those_done(self) -> None:
         """A future's callback may have to queue for the GIL, and the rank's next work must not count as the call's."""
@@ -261,11 +333,11 @@ class Recorder:
     def _block(self, *calls: Call) -> None:
         for call in calls:
             if math.isnan(call.blocked):
-                call.blocked, call.queued_blocked, call.cpu_blocked = self._clocks()
+                call.blocked, call.queued_blocked, call.cpu_blocked = self.clocks.read()
                 self.ring.update(call)
 
     def _end(self, call: Call) -> None:
-        clocks = self._clocks() if call in self.open else None
+        clocks = self.clocks.read() if call in self.open else None
         if clocks and math.isnan(call.end):  # another thread may have come first meanwhile
             call.end, call.queued_end, call.cpu_end = clocks
             self.ring.update(call)
@@ -285,7 +357,7 @@ class Recorder:
         if self._is_in_conflict(terms, accepted=True):
             self._stop_at(call)
         if judged:
-            self.waiting[threading.get_ident()] = call
+            self.waiting[threading.get_ident()] = [call]
         try:
             yield
         finally:
@@ -293,57 +365,74 @@ class Recorder:
             self._end(call)
 
     def on_wait(self, wait: Callable, awaited: Any, *args: Any, **kwargs: Any) -> Any:
-        """`awaited` is a handle, a future, or the result of a functional collective."""
-        call, thread = self.handles.release(awaited), threading.get_ident()
-        if call is not None:
+        """`awaited` is a handle, a future, or the results of functional collectives."""
+        calls, thread = self.handles.release(awaited), threading.get_ident()
+        for call in calls:
             if call.blocked != call.start:  # or else it was never in flight beside the user's code
                 self._block(call)
                 self.checks.tell("on_wait", call)
-        elif thread == self._main and isinstance(awaited, torch._C.Future):
+        if thread == self._main and isinstance(awaited, torch_internals.future_class()):
             self._block(*self._take_unseen_waits())
         limit = args[0] if args else kwargs.get("timeout")
-        if not (isinstance(limit, timedelta) and timedelta(0) < limit <= _REAL_TIMEOUT):
-            self.waiting[thread] = call
-        try:
+        is_judged = not (isinstance(limit, timedelta) and timedelta(0) < limit <= _REAL_TIMEOUT)
+
+        def wait_and_find_sender(awaited: Any) -> Any:
             result = wait(awaited, *args, **kwargs)
-            if call is not None and call.peer == NOBODY and call.op == "recv":
-                call.peer = call.group.members[torch_internals.source_of(awaited)]
-                self._number(call)
+            for call in calls:
+                if call.peer == NOBODY and call.op == "recv":
+                    call.peer = call.group.members[torch_internals.source_of(awaited)]
+                    self._number(call, call.channel)
             return result
+
+        return self._wait(thread if is_judged else None, calls, wait_and_find_sender, awaited)
+
+    def _wait(self, thread: int | None, calls: list[Call], wait: Callable, awaited: Any) -> Any:
+        """With no `thread`, the wait has a time limit and cannot be a deadlock."""
+        if thread:
+            self.waiting[thread] = calls
+        try:
+            return wait(awaited)
         finally:
-            self.waiting.pop(thread, None)
-            if call is None:
-                self._end_those_done()
-            else:
+            self.waiting.pop(thread or 0, None)
+            for call in calls:
                 self._end(call)
+            if not calls:
+                self._end_those_done()
 
     def on_future(self, get_future: Callable, work: dist.Work) -> Any:
         future = get_future(work)
-        if call := self.handles.release(work):
+        for call in self.handles.release(work):
             self.checks.tell("on_wait", call)
             self._will_be_waited_for(call)
+            if self.open.get(call) is None:  # on a GPU, where its end is not seen
+                self._end(call)
         return future
 
     def on_poll(self, is_completed: Callable, work: dist.Work) -> bool:
         done = is_completed(work)
-        if done and (call := self.handles.release(work)):
+        for call in self.handles.release(work) if done else ():
             self._block(call)
             self.checks.tell("on_wait", call)
             self._end(call)
         return done
 
+    # Groups
+
     def on_new_group(self, make: Callable, *args: Any, **kwargs: Any) -> Any:
         name, members, own_place, store = torch_internals.new_group_arguments(make, *args, **kwargs)
         if len(members) > 1 and not dist.is_initialized():
             self._on_store(store)
+        self._templates.clear()
+        if threading.get_ident() == self._main:
+            _, self.last_frames = origins.identify(sys._getframe(1))
         group, port, self.port = self.groups.announce(self.rank, name, members, own_place), self.port, None
         if group is None:
             return make(*args, **kwargs)
         signature = Signature("new_group" if dist.is_initialized() else "init_process_group", users_place(), group)
         call = Call(self.rank, signature)
-        call.start, call.queued_start, call.cpu_start = self._clocks()
+        call.start, call.queued_start, call.cpu_start = self.clocks.read()
         terms = []
-        if self._number(call) and not self.groups.renumbered:
+        if self._number(call, call.channel) and not self.groups.renumbered:
             call.terms = digest((members, port))
             terms.append((digest(call.channel), call.seq, call.terms))
         if port:  # no two processes may take the same rank
@@ -360,8 +449,41 @@ class Recorder:
 
     def on_shutdown(self, shutdown: Callable, group: dist.ProcessGroup) -> Any:
         """NCCL blocks here until the others come too, so this is where a rank that skipped a call is found."""
-        self.groups.left.add(self.groups.lookup(group)[0].key)
+        self.groups.left.add(self.groups.lookup(group).group.key)
+        self._templates.clear()
+        self.release_frames()
         return shutdown(group)
+
+
+def _try_arguments(call: Call, invocation: Invocation) -> None:
+    if call.signature.device != "cpu":
+        return
+    if call.op in POINT_TO_POINT:
+        tensor = invocation.buffers[0][0]
+        if not tensor.is_sparse and tensor.is_contiguous():
+            return  # gloo takes these, and would block while it tried to connect
+    torch_internals.try_arguments(invocation.group, invocation.dispatch)
+
+
+def call_keeping_frame(function: Callable, args: tuple) -> Any:
+    """Call the user's function, and take the values that it ends with, even if it makes no call of its own."""
+    recorder = _current
+    if recorder is None:
+        return function(*args)
+
+    def keep(frame: FrameType, *_: object) -> None:
+        sys.setprofile(None)
+        if frame.f_code is function.__code__:  # unless its arguments were refused
+            recorder.last_frames = [frame]
+
+    try:
+        if inspect.isfunction(function) and is_users(function.__code__.co_filename) and not sys.getprofile():
+            sys.setprofile(keep)  # its first event is the call on the next line
+        return function(*args)
+    finally:
+        if sys.getprofile() is keep:
+            sys.setprofile(None)
+        recorder.release_frames()
 
 
 @contextmanager
@@ -373,10 +495,10 @@ def span(name: str) -> Iterator[None]:
         return
     signature = Signature(str(name)[:200], users_place(sys._getframe(2)), kind="span")
     row = Call(recorder.rank, signature)
-    row.start, row.queued_start, row.cpu_start = recorder._clocks()
+    row.start, row.queued_start, row.cpu_start = recorder.clocks.read()
     recorder.ring.add(row)
     try:
         yield
     finally:
-        row.end, row.queued_end, row.cpu_end = recorder._clocks()
+        row.end, row.queued_end, row.cpu_end = recorder.clocks.read()
         recorder.ring.update(row)

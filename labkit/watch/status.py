@@ -11,11 +11,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from labkit.common.frames import TORCH, Place, Role, role_of, users_place
-from labkit.watch import ipc
+from labkit.common.frames import TORCH, Place, Role, role_of, users_frames, users_place, walk
+from labkit.watch import ipc, queues
 from labkit.watch.failures import Failure, capture
 from labkit.watch.record import POINT_TO_POINT, Call
 from labkit.watch.recorder import current_recorder
+from labkit.watch.stacks import Stack, snapshot
 
 # Where a thread's innermost Python frame is while torch's C++ waits for a call.
 _WAITS_INSIDE = tuple(TORCH + path for path in ("autograd/", "nn/parallel/", "distributed/", "futures/", "_ops.py"))
@@ -41,6 +42,8 @@ class Status:
     has_free_thread: bool = False
     ipc_wait: str = ""  # what the main thread waits for, if that is a queue, a lock or a process
     all_wait: bool = False  # whether no thread can move until another process does something
+    stack: Stack = field(default_factory=list)  # of the main thread, with its values
+    spins: bool = False  # a thread is inside the backend, which may use the CPU while it waits
     unwinding: Failure | None = None  # an exception on its way out, held up by a call in `finally` or the like
 
     @property
@@ -66,36 +69,59 @@ def take_ending(failure: Failure | None = None, clean_exit: Failure | None = Non
     if recorder := current_recorder():
         recorder.end(failure is None, is_last)
         ending.status, ending.notes = _status_of_calls(recorder.rank), take_notes()
+        ending.status.stack = failure.stack if failure else recorder.last_stack
     return ending
 
 
 def take_notes() -> dict[str, Any]:
     recorder = current_recorder()
-    return recorder.checks.notes() if recorder else {}
+    return recorder.checks.notes() | queues.notes() if recorder else {}
 
 
 def _status_of_calls(rank: int) -> Status:
     if (recorder := current_recorder()) is None:
         return Status(rank)
-    calls = dict(recorder.counts), list(recorder.latest.values()), list(recorder.open)
-    return Status(recorder.rank, recorder.events, *calls, list(recorder.groups.left), recorder.groups.all_paired)
+    return Status(
+        recorder.rank,
+        recorder.events,
+        counts=dict(recorder.counts),
+        latest=list(recorder.latest.values()),
+        open=list(recorder.open),
+        left=list(recorder.groups.left),
+        all_paired=recorder.groups.all_paired,
+    )
 
 
 def take_status(rank: int) -> Status:
     """From a thread of labkit's own, so that it works while the others are blocked."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    main, status = threading.main_thread().ident or 0, _status_of_calls(rank)
-    status.place, status.taken = users_place(frames[main]), time.monotonic()
-    status.cpu, status.runnable = time.process_time() - time.thread_time(), _runnable_threads()
+    main = threading.main_thread().ident or 0
+    status = _status_of_calls(rank)
+    status.place = users_place(frames[main])
+    status.stack = snapshot(users_frames(walk(frames[main])))
+    status.taken = time.monotonic()
+    status.cpu = time.process_time() - time.thread_time()
+    status.runnable = _runnable_threads()
+    status.ipc_wait = ipc.waiting_for(frames[main])
+    _note_waits(status, frames, main)
+    if status.open:
+        status.unwinding = _unwinding(main)
+    return status
+
+
+def _note_waits(status: Status, frames: dict[int, FrameType], main: int) -> None:
+    """Say what each thread waits for, from what the recorder knows and from where the thread is."""
     recorder = current_recorder()
-    waiting = dict(recorder.waiting) if recorder else {}
+    entering = dict(recorder.entering) if recorder else {}
+    waiting = {thread: [call] for thread, call in entering.items()} | (recorder.waiting if recorder else {})
     collectives = [call for call in status.open if call.op not in POINT_TO_POINT]
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm")}
-    status.ipc_wait, status.all_wait = ipc.waiting_for(frames[main]), True
+    status.spins = bool(entering)
+    status.all_wait = True
     for thread, frame in frames.items():
-        if call := waiting.get(thread):
-            status.waits.append([call])
+        if waiting.get(thread):
+            status.waits.append(waiting[thread])
         elif collectives and (thread in waiting or _waits_inside_torch(frame, collectives)):
             status.waits.append(collectives)
         elif thread not in helpers and not _waits_for_a_thread(frame):
@@ -103,9 +129,6 @@ def take_status(rank: int) -> Status:
             status.all_wait &= bool(ipc.waiting_for(frame))
             continue
         status.main_is_blocked |= thread == main
-    if status.open:
-        status.unwinding = _unwinding(main)
-    return status
 
 
 def _waits_inside_torch(frame: FrameType, collectives: list[Call]) -> bool:

@@ -1,8 +1,9 @@
 """The private names of torch that the recorder needs. None is touched at import."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,58 @@ MAKE_GROUP: Target = dist.distributed_c10d, "_new_process_group_helper"
 _trials: list[dist.ProcessGroup] = []
 
 
-class Invocation(NamedTuple):
-    operator: str
-    buffers: tuple
-    group: dist.ProcessGroup
-    options: dict[str, Any]
-    dispatch: Callable[[Any], Any]  # makes the call on a boxed group
-    boxed_group: Any
+class Operator(NamedTuple):
+    name: str
+    arguments: list[str]
+    types: list[str]  # of the arguments, by their last names
+    call: Callable  # given a kernel's key set and the arguments, it goes on to the kernels below BackendSelect
+
+
+def check_names() -> None:
+    """Raise if this torch lacks a name that the functions below need."""
+    _ = dist.ProcessGroup.unbox, dist.Work.unbox, dist.Work._source_rank, torch._C._current_graph_task_id
+    _ = dist.distributed_c10d._world.pg_map, torch.autograd.Variable._execution_engine.queue_callback
+    _ = dist.ProcessGroup._get_backend, is_dispatcher_observed()
+    helper = inspect.signature(getattr(*MAKE_GROUP))
+    helper.bind_partial(group_size=0, group_rank=0, global_ranks_in_group=[], group_name="", store=None)
+
+
+def operators(namespace: str) -> Iterator[Operator]:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def call(redispatch: Callable, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return redispatch(keyset & below, *args, **kwargs)
+
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
+        if space == namespace:
+            packet, _, variant = name.partition(".")
+            overload = getattr(getattr(getattr(torch.ops, space), packet), variant or "default")
+            arguments = overload._schema.arguments
+            types = [str(argument.type).rpartition(".")[2] for argument in arguments]
+            yield Operator(name, [own.name for own in arguments], types, functools.partial(call, overload.redispatch))
+
+
+def is_dispatcher_observed() -> bool:
+    """Whether a dispatch mode or the profiler expects to see each operator."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._autograd._profiler_enabled()
+
+
+def future_class() -> type:
+    return torch._C.Future
+
+
+def gloo_of(group: dist.ProcessGroup) -> Any:
+    """The group's backend for CPU tensors if that is gloo, or else None."""
+    try:
+        backend = group._get_backend(torch.device("cpu"))
+    except RuntimeError:
+        return None
+    return backend if backend.name() == "gloo" else None
+
+
+def sparse_bytes(tensor: torch.Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes
 
 
 def never_compiled(function: Callable) -> Callable:
@@ -84,13 +130,9 @@ def is_registered(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
-def try_arguments(invocation: Invocation) -> None:
-    """Raise what gloo would raise for these arguments, by making the call on a group that never connects."""
-    if invocation.operator.startswith(("send", "recv")):
-        tensor = invocation.buffers[0][0]
-        if not tensor.is_sparse and tensor.is_contiguous():
-            return  # gloo takes these, and would block here while it tried to connect
-    rank, size = invocation.group.rank(), invocation.group.size()
+def try_arguments(real: dist.ProcessGroup, dispatch: Callable[[dist.ProcessGroup], object]) -> None:
+    """Raise what gloo would raise for a call's arguments, by making it on a group that never connects."""
+    rank, size = real.rank(), real.size()
     gloo, kind = dist.ProcessGroupGloo, dist.ProcessGroup.BackendType.GLOO
     try:
         options = gloo._Options()  # type: ignore[attr-defined]
@@ -103,7 +145,7 @@ def try_arguments(invocation: Invocation) -> None:
         return
     _trials.append(group)  # a group with a call in flight would block in its destructor
     try:
-        invocation.dispatch(group.boxed())
+        dispatch(group)
     except Exception:
         _trials.remove(group)
         raise

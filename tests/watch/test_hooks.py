@@ -108,7 +108,7 @@ def test_a_hang_under_dtensor(first):
     assert "all_gather" in finding.sites[0].doing and "full_tensor()" in sources(finding)[0]
 
 
-def test_an_extra_call_is_not_worded_as_a_wrong_dtype():
+def test_calls_from_different_lines_are_said_to_be_so():
     def main():
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
@@ -118,7 +118,7 @@ def test_an_extra_call_is_not_worded_as_a_wrong_dtype():
         dist.all_gather_object([None, None], 1.0)
 
     finding = diagnose("mismatch", main)
-    assert "rank 0 made a call that rank 1 skipped" in finding.summary and "dtype" not in finding.summary + finding.hint
+    assert "calls from different lines meet" in finding.summary and finding.hint.startswith("Calls pair up by")
 
 
 def test_a_rank_that_has_destroyed_the_group_will_never_call():

@@ -137,7 +137,7 @@ def test_two_models_updated_on_different_schedules():
 
     finding = diagnose("mismatch", main)
     assert all("DDP gradients" in site.doing for site in finding.sites)
-    assert "step count that all ranks share" in finding.hint
+    assert "what all ranks share" in finding.hint
 
 
 def test_groups_made_in_different_orders():
