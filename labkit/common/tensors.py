@@ -39,12 +39,12 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> Any:
     """A value of the same shape and classes, with `function` applied to each of its `leaves`."""
-    parts = _parts(value)
+    parts = None if is_leaf(value) else _parts(value)
     if parts is None:
         return function(value)
-    mapped = {key: map_leaves(function, part) for key, part in parts.items()}
+    mapped = {key: map_leaves(function, part, is_leaf) for key, part in parts.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*mapped.values())
     if isinstance(value, list | tuple):
