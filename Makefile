@@ -1,5 +1,8 @@
 PYTHON ?= python3
-TORCH := torch==2.13.0
+# The release that the saved notebooks ran on, or the newest tested one on a Python for which that has no build.
+TORCH ?= 'torch==2.13.0; python_version < "3.15"' 'torch==2.16.0; python_version >= "3.15"'
+# For torch's much smaller build without CUDA: make setup TORCH_INDEX=https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
 BIN := .venv/bin
 # Written last, so that a failed or interrupted set-up is redone by the next call.
 READY := .venv/.ready
@@ -9,7 +12,8 @@ COLAB := ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 backcall decorator 
 SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 NBVAL := --nbval-lax --nbval-current-env --nbval-cell-timeout 300
 
-.PHONY: setup lab lint test test-package test-notebooks test-browser test-gpu endurance bench notebooks exercises
+.PHONY: setup lab lint test test-package test-notebooks test-notebooks-spawn test-lessons test-frameworks
+.PHONY: test-browser test-gpu endurance bench notebooks exercises
 
 setup: $(READY)
 
@@ -17,7 +21,9 @@ $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "labkit needs Python 3.11 or later: make PYTHON=python3.12")'
 	rm -f $(READY)
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	@echo 'Installing torch. On Linux its CUDA build is a download of about 3 GB; the README names a smaller one.'
+	$(BIN)/python -m pip install $(if $(TORCH_INDEX),--index-url '$(TORCH_INDEX)') $(TORCH)
+	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $(READY)
 
 lab: setup
@@ -38,6 +44,19 @@ test-package: build/colab
 
 test-notebooks: setup
 	$(BIN)/python -m pytest $(NBVAL) notebooks
+
+# The course as it runs on a Mac, where each rank is a fresh interpreter.
+test-notebooks-spawn: setup
+	LABKIT_START_METHOD=spawn $(BIN)/python -m pytest $(NBVAL) notebooks
+
+# Every lesson with other constants, and every cell a second time.
+test-lessons: setup
+	$(BIN)/python -m pytest tests/lessons/sweep.py
+
+# The real accelerate, Lightning and transformers.
+test-frameworks: setup
+	$(BIN)/python -m pip install --editable '.[frameworks]'
+	$(BIN)/python -m pytest tests/frameworks
 
 notebooks: setup
 	$(BIN)/python tools/execute_notebooks.py notebooks/*.ipynb notebooks/solutions/*.ipynb

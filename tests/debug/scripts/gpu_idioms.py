@@ -1,4 +1,7 @@
-"""A script for two GPUs, with a function per idiom. It writes what went wrong in each to rank<N>.json."""
+"""A script for two GPUs, with a function per idiom or mistake. It writes what each raised to rank<N>.json.
+
+A mistake's docstring is a pattern that its error must match.
+"""
 
 import copy
 import json
@@ -8,6 +11,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -34,7 +38,7 @@ def trains_as_one_process(wrap):
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
         net(rows).square().mean().backward()
         optimizer.step()
-    torch.testing.assert_close(model(batch.cuda()), alone(batch))
+    torch.testing.assert_close(model(batch.cuda()).cpu(), alone(batch))
     return model, alone
 
 
@@ -64,7 +68,7 @@ def idiom_naming_a_device():
         made += [torch.ones(2, device=device), torch.tensor([1.0, 1.0], device=device), x.to(device, torch.half)]
         assert all(tensor.tolist() == [1, 1] and tensor.is_cuda for tensor in made) and made[-1].dtype == torch.half
         layers = nn.Linear(2, 1).to(device), nn.Linear(2, 1, device=device), nn.Linear(2, 1).to(device=device)
-        assert all(layer(x).shape == (1,) for layer in layers)
+        assert all(layer(x.to(device)).shape == (1,) for layer in layers)
     assert torch.cuda.FloatTensor([2]).item() == 2 and x.type(torch.cuda.LongTensor).dtype == torch.long
 
 
@@ -111,7 +115,7 @@ def idiom_sharded_attention():
     attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
     attended.sum().backward()
     expected = nn.functional.scaled_dot_product_attention(whole, whole, whole, is_causal=True)
-    torch.testing.assert_close(attended.full_tensor(), expected)
+    torch.testing.assert_close(attended.full_tensor().cpu(), expected)
 
 
 def idiom_a_chosen_attention_kernel():
@@ -126,7 +130,7 @@ def idiom_sync_batch_norm():
     model = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)).cuda(), [RANK])
     (2 * model(batch.chunk(2)[RANK].cuda()).sin().sum()).backward()
     alone(batch).sin().sum().backward()
-    torch.testing.assert_close(model.module.state_dict(), alone.state_dict())
+    torch.testing.assert_close(model.module.state_dict(), alone.cuda().state_dict())
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
@@ -208,7 +212,7 @@ def idiom_random_state():
 def idiom_compile():
     model, batch = model_and_batch()
     compiled = torch.compile(model.cuda(), mode="reduce-overhead")
-    assert torch.equal(compiled(batch.cuda()), model(batch)) and "_orig_mod.bias" in compiled.state_dict()
+    assert torch.equal(compiled(batch.cuda()), model(batch.cuda())) and "_orig_mod.bias" in compiled.state_dict()
 
 
 def idiom_in_backward_and_in_a_thread():
@@ -241,12 +245,162 @@ def idiom_autocast_in_an_lstm_and_in_a_function_of_ones_own():
         assert Square.apply(torch.ones(2, 2).cuda().half()).dtype == torch.float32
 
 
+def idiom_asking_a_tensor_where_it_is():
+    here, there = torch.ones(2), torch.ones(2).cuda()
+    assert (here.device.type, here.is_cuda, here.get_device()) == ("cpu", False, -1)
+    assert (there.device, there.is_cuda, there.get_device()) == (DEVICE, True, RANK)
+    for follows in (here.to(there.device), here.to(there), here.type_as(there), there.new_ones(2), there[[0, 1]]):
+        assert (follows + there).device == DEVICE and here.device.type == "cpu"
+    with torch.cuda.device(1 - RANK):
+        assert here.cuda().device.index == 1 - RANK
+    assert here.cuda().device == DEVICE and dist.get_backend() == "nccl"
+
+
+def idiom_cpu_tensors_that_may_meet_a_gpus():
+    here, there = torch.ones(2), torch.ones(2, device=DEVICE)
+    assert (there * torch.tensor(2.0))[torch.tensor([1])].item() == 2
+    there.copy_(here), here.copy_(there), there.view_as(here)
+    here[:1] = there[:1]
+    assert torch.tensor([there.sum(), there.sum()]).numpy().sum() == there.cpu().numpy().sum() * 2
+    assert (there + here.type(torch.cuda.FloatTensor)).numpy(force=True).sum() == 4
+    packed = nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, 2), torch.tensor([3, 2]))
+    nn.LSTM(2, 2).cuda()(packed.to(DEVICE))
+
+
+def idiom_a_model_that_comes_and_goes():
+    model, batch = model_and_batch()
+    optimizer = torch.optim.Adam(model.cuda().parameters())
+    for _ in range(2):
+        model(batch.cuda()).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        model.load_state_dict(model_and_batch()[0].state_dict())
+    copy.deepcopy(model)(batch.cuda())
+    model.to("cpu")(batch).detach().numpy()
+
+
+def idiom_wrappers_that_move_their_inputs():
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.ones(4, device=DEVICE))
+
+    DistributedDataParallel(Shifted(4, 4).cuda(), [RANK])(torch.ones(1, 4))
+    nn.DataParallel(Shifted(4, 4).cuda())(torch.ones(1, 4))
+    FullyShardedDataParallel(Shifted(4, 4), device_id=RANK)(torch.ones(1, 4))
+    fully_shard(Shifted(4, 4))(torch.ones(1, 4))
+    norm = fully_shard(nn.BatchNorm1d(4))
+    norm(torch.ones(2, 4).cuda())
+    dist.all_reduce(norm.running_mean)
+
+
+def idiom_gloo_beside_nccl():
+    for backend in ("gloo", "cpu:gloo,cuda:nccl"):
+        dist.all_reduce(torch.ones(1), group=dist.new_group(backend=backend))
+    dist.all_gather_object([None, None], torch.ones(1))
+    dist.all_reduce(torch.ones(1, 2, 3, 3, device=DEVICE).contiguous(memory_format=torch.channels_last))
+
+
+def idiom_messages_that_nccl_takes():
+    sent, got = torch.full((2,), RANK + 0.0).cuda(), torch.empty(2).cuda()
+    batch = [dist.P2POp(dist.isend, sent, 1 - RANK), dist.P2POp(dist.irecv, got, 1 - RANK)]
+    for handle in dist.batch_isend_irecv(batch):
+        handle.wait()
+    assert got.tolist() == [1 - RANK] * 2
+    in_turn = [(dist.isend, sent), (dist.irecv, got)][:: -1 if RANK else 1]
+    for handle in [post(tensor, 1 - RANK) for post, tensor in in_turn]:
+        handle.wait()
+
+
+def mistake_a_batch_left_on_the_cpu():
+    r"""linear got one of shape \[6, 4\] on cpu and one of shape .* on cuda"""
+    model, batch = model_and_batch()
+    DistributedDataParallel(model.cuda())(batch)
+
+
+def mistake_a_model_left_on_the_cpu():
+    """same device"""
+    model, batch = model_and_batch()
+    model(batch.cuda())
+
+
+def mistake_labels_from_a_loaders_worker():
+    """cross_entropy got"""
+    (labels,) = torch.utils.data.DataLoader([0, 1], 2, num_workers=1)
+    nn.functional.cross_entropy(torch.ones(2, 2).cuda(), labels)
+
+
+def mistake_an_array_that_is_not_moved():
+    """mul got"""
+    torch.from_numpy(np.ones(2)) * torch.ones(2).cuda().exp()
+
+
+def mistake_a_first_state_on_the_cpu():
+    """gru got"""
+    nn.GRU(2, 2).cuda()(torch.ones(3, 1, 2).cuda(), torch.zeros(1, 1, 2))
+
+
+def mistake_two_gpus_meet():
+    """on cuda:0 and .* on cuda:1"""
+    torch.ones(2).to(0) + torch.ones(2).to(1)
+
+
+def mistake_numpy_of_a_gpus_tensor():
+    r"""Call \.cpu\(\) first"""
+    torch.ones(2).cuda().numpy()
+
+
+def mistake_a_cpu_tensor_for_nccl():
+    """NCCL takes no tensor that is on the CPU"""
+    dist.all_reduce(torch.tensor(1.0))
+
+
+def mistake_cpu_outputs_for_nccl():
+    """NCCL takes no tensor that is on the CPU"""
+    dist.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1).cuda(), dist.new_group())
+
+
+def mistake_a_batch_of_messages_on_the_cpu():
+    """NCCL takes no tensor that is on the CPU"""
+    dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(1), 1 - RANK)])
+
+
+def mistake_ddp_of_a_model_on_the_cpu():
+    """NCCL takes no tensor that is on the CPU"""
+    DistributedDataParallel(nn.Linear(2, 2))
+
+
+def mistake_a_sparse_tensor():
+    """no sparse tensor"""
+    dist.all_reduce(torch.ones(2).cuda().to_sparse())
+
+
+def mistake_a_sparse_embedding():
+    """sparse=True"""
+    DistributedDataParallel(nn.Embedding(4, 2, sparse=True).cuda())
+
+
+def mistake_a_transposed_tensor():
+    """only contiguous"""
+    dist.broadcast(torch.ones(2, 3).cuda().T, 0)
+
+
+def mistake_a_bitwise_reduction():
+    """no bitwise"""
+    dist.all_reduce(torch.ones(2, dtype=torch.int).cuda(), dist.ReduceOp.BOR)
+
+
+def mistake_receiving_from_anyone():
+    """any source"""
+    dist.recv(torch.ones(2).cuda())
+
+
 if __name__ == "__main__":
     torch.cuda.set_device(RANK)
     dist.init_process_group("nccl", device_id=DEVICE)
     errors = {}
     for name, idiom in list(globals().items()):
-        if name.startswith("idiom_"):
+        if name.startswith(("idiom_", "mistake_")):
             try:
                 errors[name] = idiom()
             except Exception:

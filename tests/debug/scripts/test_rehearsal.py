@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -6,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PATIENCE
+from helpers import PATIENCE, healthy, ship_by_value
+from torch._subclasses import FakeTensorMode
 
 from labkit import Finding, Site
-from labkit.debug.scripts.rehearsal import advise
+from labkit.debug.scripts.rehearsal import LIMITS, advise, rehearse
+
+ship_by_value(__name__)
 
 IDIOMS = Path(__file__).with_name("gpu_idioms.py")
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -17,7 +22,8 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a ma
 
 def labkit_run(folder, *arguments):
     command = [sys.executable, "-m", "labkit", "run", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE)
+    environ = os.environ | {"PYTHONHASHSEED": "0"}  # so that the ranks can be forks
+    return subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True, timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +40,68 @@ def test_an_idiom_does_what_it_would_on_gpus(rehearsed, idiom):
         assert error is None, error
 
 
-def test_the_idioms_raise_no_alarm_and_it_is_called_a_rehearsal_once(rehearsed):
+@pytest.mark.parametrize(("mistake", "words"), re.findall(r'def (mistake_\w+).*\n +r?"""(.*)"""', IDIOMS.read_text()))
+def test_a_mistake_fails_as_it_would_on_gpus(rehearsed, mistake, words):
+    folder, _ = rehearsed
+    for rank in (0, 1):
+        error = json.loads((folder / f"rank{rank}.json").read_text())[mistake]
+        assert error and re.search(words, error.splitlines()[-1]), error
+
+
+def test_the_idioms_raise_no_alarm_and_the_last_line_gives_the_limits(rehearsed):
     _, done = rehearsed
-    assert done.returncode == 0 and done.stderr.count("rehearsal") == 1, done.stderr
+    assert done.returncode == 0 and done.stderr.endswith(f"labkit: {LIMITS}\n"), done.stderr
+
+
+def where_each_lands(cases):
+    """For each expression and the devices of `a` and `b`: the result's device, or None if they cannot meet."""
+    answers = []
+    for expression, *devices in cases:
+        a, b = (torch.ones(2, 2, device=device) for device in devices)
+        try:
+            answers.append(str(eval(expression, {"torch": torch, "a": a, "b": b}).device))
+        except RuntimeError:
+            answers.append(None)
+    return answers
+
+
+def test_devices_meet_as_torchs_own_fake_tensors_do():
+    expressions = ["a + b", "a - b.sum()", "a.sum() * b", "a @ b", "a < b", "a.relu().T / b", "torch.cat([a, b])"]
+    expressions += ["torch.where(a > 0, b, 0)", "torch.nn.functional.mse_loss(a, b)", "torch.zeros_like(a) + b"]
+    expressions += ["a.new_ones(2) * b", "a.to(b.device) + b", "torch.ones(2) + a", "a.type_as(b)"]
+    cases = list(itertools.product(expressions, ["cpu", "cuda:0"], ["cpu", "cuda:0"]))
+
+    def faked():
+        with FakeTensorMode():
+            return where_each_lands(cases)
+
+    def in_a_rehearsal():
+        rehearse(2)
+        return where_each_lands(cases)
+
+    (expected,), (got,) = healthy(faked, ranks=1), healthy(in_a_rehearsal, ranks=1)
+    assert dict(zip(cases, got)) == dict(zip(cases, expected)) and {None, "cpu", "cuda:0"} == set(expected)
+
+
+@pytest.fixture
+def on_nccl(tmp_path):
+    def run(body):
+        start = "import torch, torch.distributed as dist\ndist.init_process_group('nccl'); rank = dist.get_rank()\n"
+        (tmp_path / "job.py").write_text(start + body)
+        return labkit_run(tmp_path, "--cpu", "job.py")
+
+    return run
+
+
+def test_a_ring_of_isend_and_recv_is_named_as_a_deadlock(on_nccl):
+    done = on_nccl("x = torch.ones(4).to(rank)\nsent = dist.isend(x, 1 - rank)\ndist.recv(x.clone(), 1 - rank)")
+    assert done.returncode == 1
+    assert all(words in done.stderr for words in ("deadlock", "job.py, line 4", "batch_isend_irecv")), done.stderr
+
+
+def test_two_ranks_on_one_gpu_are_refused(on_nccl):
+    done = on_nccl("dist.all_reduce(torch.ones(1).cuda())")
+    assert done.returncode == 1 and "both use cuda:0" in done.stderr and "job.py, line 3" in done.stderr
 
 
 @without_a_gpu
