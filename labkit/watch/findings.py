@@ -71,7 +71,7 @@ class Finding:
 
     def to_json_data(self, public: bool = False) -> dict[str, Any]:
         """In JSON's types. The `public` form is for other programs: it has the report's text, and no private field."""
-        data = msgspec.to_builtins(self, str_keys=True, order="deterministic")
+        data = msgspec.to_builtins(self, str_keys=True)
         if public:
             data = {name: value for name, value in data.items() if not name.startswith("_")} | {"text": str(self)}
         return map_leaves(lambda leaf: str(leaf) if leaf != leaf or leaf in (math.inf, -math.inf) else leaf, data)
