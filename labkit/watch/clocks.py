@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 
 _SCHEDSTAT = "/proc/thread-self/schedstat"
 
@@ -13,6 +14,8 @@ class Clocks:
     def __init__(self) -> None:
         self._schedstat = os.open(_SCHEDSTAT, os.O_RDONLY) if os.path.exists(_SCHEDSTAT) else None
         self._cpu = 0 if self._schedstat is None else time.pthread_getcpuclockid(threading.get_ident())
+        if self._schedstat is not None:
+            weakref.finalize(self, os.close, self._schedstat).atexit = False
 
     def read(self) -> tuple[float, float, float]:
         """The time, and the seconds that the thread has queued for a core and has run on one."""

@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 
 from labkit.common import patches
+from labkit.common.torch_internals import out_of_sight
 from labkit.watch import queues, recorder, torch_internals
 from labkit.watch.operators import Invocation
 from labkit.watch.recorder import current_recorder
 from labkit.watch.registry import debugger
-from labkit.watch.torch_internals import MAKE_GROUP, Operator, Target, out_of_sight
+from labkit.watch.torch_internals import MAKE_GROUP, Operator, Target
 
 before_call: list[Callable[[], None]] = []  # run just before each watched call
 

@@ -1,19 +1,21 @@
-"""Waits that are multiprocessing's own: on a queue, a lock or a join."""
+"""Waits that are not torch.distributed's: on a queue, a lock, a join or OpenMP's threads."""
 
 import dataclasses
+import functools
+import os
 import re
+from pathlib import Path
 from types import FrameType
 
 from labkit.common.frames import STDLIB, TORCH, Place, place_of
 from labkit.common.words import name_ranks
 from labkit.watch.findings import Finding, Site, site_at
 
-_FLUSHING, _GETTING, _JOINING = (
-    "waits for its queue to be read",
-    "waits to get from a queue",
-    "waits for a process to end",
-)
+_FLUSHING = "waits for its queue to be read"
+_GETTING = "waits to get from a queue"
+_JOINING = "waits for a process to end"
 _LOCKING = "waits for a lock"
+_OPENMP = "waits for OpenMP's threads"
 # By the outermost of the library's functions that a thread is in.
 _WAITS = {
     r"Queue\.(_finalize_join|_feed|join_thread)$": _FLUSHING,
@@ -27,6 +29,8 @@ _WAITS = {
 }
 _LIBRARY = tuple(STDLIB + name for name in ("multiprocessing/", "threading.py", "selectors.py", "socket.py"))
 _HINTS = {
+    _OPENMP: "A fork has none of its parent's OpenMP threads, so once the parent has run a parallel operation, the "
+    "child's first one never ends. Call torch.set_num_threads(1) first in the worker, or start workers with 'spawn'.",
     _FLUSHING: "A process cannot end until what it has put on a queue has gone into the pipe, which holds about "
     "64 kB. Get everything from the queue first, and join afterwards: mp.spawn(..., join=False).",
     _GETTING: "No process that is left can put anything on the queue, so more items are read than were put. A "
@@ -52,6 +56,22 @@ def waiting_for(innermost: FrameType) -> str:
     if frame is innermost and re.fullmatch(r"\s*[\w.\[\]]+\.acquire\(\)\s*(#.*)?", place_of(innermost).line):
         return _LOCKING  # this one is C, so it has no frame of its own
     return words
+
+
+def waiting_for_openmp() -> str:
+    """Linux shows where the main thread entered the kernel. That is a deadlock only if the process stays idle."""
+    try:
+        address = int(Path(f"/proc/self/task/{os.getpid()}/syscall").read_text().split()[-1], 16)
+    except (OSError, ValueError):  # a thread that is running has no address
+        return ""
+    return _OPENMP if any(address in code for code in _openmp_code()) else ""
+
+
+@functools.cache
+def _openmp_code() -> list[range]:
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    found = re.findall(r"^(\w+)-(\w+) r-x.*libgomp", maps, re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def deadlock_finding(sites: list[Site], puts: dict[int, Place], idle: dict[int, str]) -> Finding:

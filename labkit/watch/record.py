@@ -166,7 +166,7 @@ class Record:
     watched: bool = True
     labels: dict[str, str] = field(default_factory=dict)  # the files' short names, where the record was made
     network: str = ""  # the modelled network that it was replayed on, if its times were not measured
-    training: dict[int, dict] = field(default_factory=dict)  # the ledger of training, and the checks that failed
+    training: dict[str, Any] = field(default_factory=dict)  # the checks' ledger, with their facts and failures
 
     def to_data(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """What JSON can hold, and the rows as arrays by name."""

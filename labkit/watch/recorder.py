@@ -2,14 +2,12 @@
 
     hooks --on_call--> a Template says what it is --> a Call gets its number --> the checks see a sample
                        --> the ring has its row --> the agreement has its terms --> the backend makes it
-    hooks --on_wait--> the thread is marked as waiting --> the row gets its end
+    hooks --on_wait--> Waits marks the thread as waiting --> the row gets its end
 
-`status.py` reads `counts`, `open` and `waiting` from another thread, to tell whether this rank is stuck.
+`status.py` reads `counts` and `waits` from another thread, to tell whether this rank is stuck.
 """
 
 import inspect
-import itertools
-import math
 import os
 import sys
 import threading
@@ -26,17 +24,17 @@ from labkit.common.frames import is_users, users_place
 from labkit.watch import origins, queues, torch_internals
 from labkit.watch.agreement import Agreement, Terms, digest
 from labkit.watch.clocks import Clocks
-from labkit.watch.handles import Groups, Handles
+from labkit.watch.handles import Groups
 from labkit.watch.operators import Invocation, Payload, read_payload
 from labkit.watch.record import NOBODY, POINT_TO_POINT, Call, Group, Signature
 from labkit.watch.registry import debugger
 from labkit.watch.ring import Ring
 from labkit.watch.stacks import Stack, snapshot
 from labkit.watch.templates import Template, make_template, repeat_key
+from labkit.watch.waits import Waits
 
 _MOST_CHANNELS = 10_000  # each tag of send and recv makes one
 _MOST_TEMPLATES = 10_000
-_MOST_POLLED = 256
 _CONFLICT_SECONDS = 3.0  # NCCL's first call blocks until every rank has come, so it is never seen to be accepted
 _REAL_TIMEOUT = timedelta(seconds=60)  # a wait with a shorter limit is meant to run out, so it is no deadlock
 
@@ -111,15 +109,12 @@ class Recorder:
         self.agreement = agreement
         self.clocks = Clocks()
         self.groups = Groups()
-        self.handles = Handles(on_dropped=self._dropped)
         self.checks = debugger.make_checks(self)
+        self.waits = Waits(ring, self.clocks, self.checks)
         self.counts: dict[str, int] = {}  # calls made, by channel
         self.latest: dict[str, Call] = {}  # by channel
-        self.open: dict[Call, Any] = {}  # calls not known to have ended, oldest first, with their futures if any
-        self.waiting: dict[int, list[Call]] = {}  # by thread; empty if it is not known for which calls
         self.entering: dict[int, Call] = {}  # by thread: a call that the backend has yet to return from
-        self.events = 0
-        self.port: int | None = None
+        self.port: int | None = None  # that the next group is asked to meet on
         self.last_frames: list[FrameType] = []  # the user's outermost, kept for the values that they return with
         self.last_stack: Stack = []
         self._on_mismatch = on_mismatch
@@ -127,15 +122,11 @@ class Recorder:
         self._main = threading.get_ident()
         self._templates: dict[Hashable, Template] = {}
         self._any_source: set[tuple[Group, int]] = set()
-        self._unseen_waits: list[Call] = []  # C++ or a future will wait for these, and not say for which
-        self._last_bucket: Template | None = None
-        self._backward = -1
-        self._is_held = False  # DDP is waiting for its buckets
 
     def begin(self) -> None:
         """A new piece of work begins: a script, a function or a cell."""
         self.ring.begin(self.rank, self.clocks.read()[1])
-        self._is_held = False
+        self.waits.is_held = False
         self.last_stack = []
         queues.forget()
         self.checks.begin()
@@ -143,7 +134,7 @@ class Recorder:
     def end(self, returned: bool, is_last: bool) -> None:
         self.ring.end(self.rank, self.clocks.read()[1])
         self.release_frames()
-        for call in self.handles.unwaited(is_last and returned):
+        for call in self.waits.handles.unwaited(is_last and returned):
             self.checks.tell("on_unwaited", call)
         self.checks.tell("on_end", returned)
 
@@ -182,9 +173,9 @@ class Recorder:
             call.queued_start = queued
         if invocation.operator == "monitored_barrier_":
             limit = timedelta(milliseconds=invocation.options["timeout"])
-            with self._blocking(call, self._terms(call, template, payload), judged=limit > _REAL_TIMEOUT):
+            with self._blocking(call, self._terms(call, template, payload), is_judged=limit > _REAL_TIMEOUT):
                 return invocation.dispatch(None)[0]
-        if self._is_held or not (template.is_handle or template.is_bucket or template.is_functional):
+        if self.waits.is_held or not (template.is_handle or template.is_bucket or template.is_functional):
             call.blocked, call.queued_blocked, call.cpu_blocked = start, queued, cpu
 
         with known.ordering:
@@ -196,11 +187,11 @@ class Recorder:
             self.latest[template.channel] = call
 
         if invocation.wait and work:
-            self._wait(thread, [call], invocation.wait, work)
+            self.waits.wait([call], invocation.wait, work)
             return result
-        self._follow(call, work, template, caller.from_python)
+        self.waits.follow(call, work, template, caller.from_python)
         if payload and template.is_functional:
-            self.handles.expect_wait_on(payload.outputs, call)
+            self.waits.handles.expect_wait_on(payload.outputs, call)
         elif is_examined and template.is_handle and not caller.origin:
             self.checks.tell("on_async", call, payload)
         return result
@@ -234,7 +225,7 @@ class Recorder:
 
     def _make(self, call: Call, terms: list[Terms], invocation: Invocation, thread: int) -> tuple[Any, Any]:
         """Hand the call to the backend, unless it differs from another rank's."""
-        self._open(call)  # first, since gloo may abort the process at once
+        self.waits.begin(call)  # first, since gloo may abort the process at once
         try:
             if self._is_in_conflict(terms, accepted=False):
                 _try_arguments(call, invocation)  # a call that torch rejects is no mismatch
@@ -261,11 +252,6 @@ class Recorder:
                 conflict = self.agreement.post(self.rank, terms, accepted)
         return conflict is not None
 
-    def _open(self, call: Call) -> None:
-        self.open[call] = None
-        self.events += 1
-        self.ring.add(call)
-
     def _stop_at(self, call: Call) -> None:
         self._on_mismatch(call)
         threading.Event().wait()
@@ -273,108 +259,31 @@ class Recorder:
     def _withdraw(self, call: Call, terms: list[Terms]) -> None:
         if self.agreement:
             self.agreement.settle(self.rank, terms, accepted=False)
-        self.open.pop(call, None)
+        self.waits.open.pop(call, None)
         if call.seq:
             self.counts[call.channel] -= 1
         self.ring.withdraw(call)
 
-    # How calls end
-
-    def _follow(self, call: Call, work: dist.Work | None, template: Template, from_python: bool) -> None:
-        """Arrange to learn when the call ends."""
-        is_waited_for_at_once = template.is_only_bucket or (from_python and not template.is_handle)
-        future = torch_internals.future_of(work) if work and template.on_gloo and not is_waited_for_at_once else None
-        if future:
-            self.open[call] = future
-            future.add_done_callback(lambda _: self._end(call))
-        if work and (from_python or call.op in POINT_TO_POINT):
-            self.handles.hold(work, call, is_users=from_python and not call.origin)
-        elif not (future or (work and template.is_only_bucket)):  # it is queued on a GPU, where its end is not seen
-            self._end(call)
-        if template.is_bucket:
-            self._last_bucket = template
-            self._will_be_waited_for(call)
-
-    def _will_be_waited_for(self, call: Call) -> None:
-        """DDP waits for all its buckets, and for the futures of its hooks, once backward has computed everything."""
-        self._unseen_waits.append(call)
-        del self._unseen_waits[:-1000]
-        if (backward := torch_internals.backward_pass()) not in (-1, self._backward):
-            self._backward = backward
-            torch_internals.after_backward(self._hold_after_backward)
-
-    def _hold_after_backward(self) -> None:
-        self._is_held = True  # a hook's further calls, from gloo's threads, hold this one up too
-        calls = self._take_unseen_waits()
-        self._block(*calls)
-        torch_internals.after_backward(lambda: self._resume(calls))  # which comes after DDP's own callback
-
-    def _resume(self, calls: list[Call]) -> None:
-        self._is_held = False
-        if self._last_bucket:
-            # A future's callback is dear, and a pass's only bucket needs none: it ends when DDP's wait does.
-            self._last_bucket.is_only_bucket = len(calls) == 1 and self._last_bucket.on_gloo
-        for call in calls:
-            if call.origin == "DDP gradients":
-                self._end(call)
-        if self.open:
-            self._end_those_done()
-
-    def _end_those_done(self) -> None:
-        """A future's callback may have to queue for the GIL, and the rank's next work must not count as the call's."""
-        for call, future in list(itertools.islice(self.open.items(), _MOST_POLLED)):
-            if future and future.done():
-                self._end(call)
-
-    def _take_unseen_waits(self) -> list[Call]:
-        calls, self._unseen_waits = self._unseen_waits, []
-        return calls
-
-    def _block(self, *calls: Call) -> None:
-        for call in calls:
-            if math.isnan(call.blocked):
-                call.blocked, call.queued_blocked, call.cpu_blocked = self.clocks.read()
-                self.ring.update(call)
-
-    def _end(self, call: Call) -> None:
-        clocks = self.clocks.read() if call in self.open else None
-        if clocks and math.isnan(call.end):  # another thread may have come first meanwhile
-            call.end, call.queued_end, call.cpu_end = clocks
-            self.ring.update(call)
-            self.open.pop(call, None)
-            self.events += 1
-
-    def _dropped(self, call: Call, is_users: bool) -> None:
-        self.open.pop(call, None)
-        self.events += 1
-        if is_users:
-            self.checks.tell("on_unwaited", call)
-
     @contextmanager
-    def _blocking(self, call: Call, terms: list[Terms], judged: bool = True) -> Iterator[None]:
+    def _blocking(self, call: Call, terms: list[Terms], is_judged: bool = True) -> Iterator[None]:
+        """For a call that has no handle, and ends with the block."""
         call.blocked, call.queued_blocked, call.cpu_blocked = call.start, call.queued_start, call.cpu_start
-        self._open(call)
+        self.waits.begin(call)
         if self._is_in_conflict(terms, accepted=True):
             self._stop_at(call)
-        if judged:
-            self.waiting[threading.get_ident()] = [call]
+        if is_judged:
+            self.waits.by_thread[threading.get_ident()] = [call]
         try:
             yield
         finally:
-            self.waiting.pop(threading.get_ident(), None)
-            self._end(call)
+            self.waits.by_thread.pop(threading.get_ident(), None)
+            self.waits.end(call)
 
     def on_wait(self, wait: Callable, awaited: Any, *args: Any, **kwargs: Any) -> Any:
         """`awaited` is a handle, a future, or the results of functional collectives."""
-        calls, thread = self.handles.release(awaited), threading.get_ident()
-        for call in calls:
-            if call.blocked != call.start:  # or else it was never in flight beside the user's code
-                self._block(call)
-                self.checks.tell("on_wait", call)
-        if thread == self._main and isinstance(awaited, torch_internals.future_class()):
-            self._block(*self._take_unseen_waits())
         limit = args[0] if args else kwargs.get("timeout")
         is_judged = not (isinstance(limit, timedelta) and timedelta(0) < limit <= _REAL_TIMEOUT)
+        calls = self.waits.claim(awaited)
 
         def wait_and_find_sender(awaited: Any) -> Any:
             result = wait(awaited, *args, **kwargs)
@@ -384,37 +293,18 @@ class Recorder:
                     self._number(call, call.channel)
             return result
 
-        return self._wait(thread if is_judged else None, calls, wait_and_find_sender, awaited)
-
-    def _wait(self, thread: int | None, calls: list[Call], wait: Callable, awaited: Any) -> Any:
-        """With no `thread`, the wait has a time limit and cannot be a deadlock."""
-        if thread:
-            self.waiting[thread] = calls
-        try:
-            return wait(awaited)
-        finally:
-            self.waiting.pop(thread or 0, None)
-            for call in calls:
-                self._end(call)
-            if not calls:
-                self._end_those_done()
+        return self.waits.wait(calls, wait_and_find_sender, awaited, is_judged)
 
     def on_future(self, get_future: Callable, work: dist.Work) -> Any:
         future = get_future(work)
-        for call in self.handles.release(work):
-            self.checks.tell("on_wait", call)
-            self._will_be_waited_for(call)
-            if self.open.get(call) is None:  # on a GPU, where its end is not seen
-                self._end(call)
+        self.waits.hand_to_future(work)
         return future
 
     def on_poll(self, is_completed: Callable, work: dist.Work) -> bool:
-        done = is_completed(work)
-        for call in self.handles.release(work) if done else ():
-            self._block(call)
-            self.checks.tell("on_wait", call)
-            self._end(call)
-        return done
+        is_done = is_completed(work)
+        for call in self.waits.claim(work) if is_done else ():
+            self.waits.end(call)
+        return is_done
 
     # Groups
 
@@ -425,7 +315,9 @@ class Recorder:
         self._templates.clear()
         if threading.get_ident() == self._main:
             _, self.last_frames = origins.identify(sys._getframe(1))
-        group, port, self.port = self.groups.announce(self.rank, name, members, own_place), self.port, None
+        group = self.groups.announce(self.rank, name, members, own_place)
+        port = self.port
+        self.port = None
         if group is None:
             return make(*args, **kwargs)
         signature = Signature("new_group" if dist.is_initialized() else "init_process_group", users_place(), group)

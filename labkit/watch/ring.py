@@ -6,6 +6,7 @@ The file holds a header, then the signatures as lines of JSON, then the rows, of
 import functools
 import math
 import mmap
+import operator
 import os
 import struct
 import threading
@@ -22,6 +23,7 @@ _MAGIC = b"labkit\0\0"
 _HEADER = struct.Struct("<8sq64sq2d")  # magic, version, the process's name, its rank, Log.queued
 _COUNTS = struct.Struct("<3q")  # rows written, calls among them, bytes of signatures
 _ROW = struct.Struct("<7q9d")
+_numbers_of = operator.attrgetter(*(ROW_TYPE.names or ())[1:])  # all of a row but its signature
 _SIGNATURES_AT = _HEADER.size + _COUNTS.size
 _ROWS_AT = RING_BYTES - CAPACITY * _ROW.size
 _SPARE = 1 << 16  # for the bare signatures that stand in once the room for full ones is used up
@@ -75,13 +77,8 @@ class Ring:
     def update(self, call: Call) -> None:
         with self._lock:
             if call.start >= self._opened and call.index >= self._rows - self._capacity:
-                _ROW.pack_into(
-                    self._memory,
-                    _ROWS_AT + call.index % self._capacity * _ROW.size,
-                    *(self._number(call.signature), call.peer, call.tag, call.size, call.nbytes, call.seq, call.terms),
-                    *(call.start, call.blocked, call.end, call.queued_start, call.queued_blocked, call.queued_end),
-                    *(call.cpu_start, call.cpu_blocked, call.cpu_end),
-                )
+                at = _ROWS_AT + call.index % self._capacity * _ROW.size
+                _ROW.pack_into(self._memory, at, self._number(call.signature), *_numbers_of(call))
 
     def _number(self, signature: Signature) -> int:
         if (known := self._numbers.get(signature)) is not None:

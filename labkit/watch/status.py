@@ -83,10 +83,10 @@ def _status_of_calls(rank: int) -> Status:
         return Status(rank)
     return Status(
         recorder.rank,
-        recorder.events,
+        recorder.waits.events,
         counts=dict(recorder.counts),
         latest=list(recorder.latest.values()),
-        open=list(recorder.open),
+        open=list(recorder.waits.open),
         left=list(recorder.groups.left),
         all_paired=recorder.groups.all_paired,
     )
@@ -103,7 +103,7 @@ def take_status(rank: int) -> Status:
     status.taken = time.monotonic()
     status.cpu = time.process_time() - time.thread_time()
     status.runnable = _runnable_threads()
-    status.ipc_wait = ipc.waiting_for(frames[main])
+    status.ipc_wait = ipc.waiting_for(frames[main]) or ipc.waiting_for_openmp()
     _note_waits(status, frames, main)
     if status.open:
         status.unwinding = _unwinding(main)
@@ -114,7 +114,7 @@ def _note_waits(status: Status, frames: dict[int, FrameType], main: int) -> None
     """Say what each thread waits for, from what the recorder knows and from where the thread is."""
     recorder = current_recorder()
     entering = dict(recorder.entering) if recorder else {}
-    waiting = {thread: [call] for thread, call in entering.items()} | (recorder.waiting if recorder else {})
+    waiting = {thread: [call] for thread, call in entering.items()} | (recorder.waits.by_thread if recorder else {})
     collectives = [call for call in status.open if call.op not in POINT_TO_POINT]
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm")}
     status.spins = bool(entering)
@@ -126,7 +126,7 @@ def _note_waits(status: Status, frames: dict[int, FrameType], main: int) -> None
             status.waits.append(collectives)
         elif thread not in helpers and not _waits_for_a_thread(frame):
             status.has_free_thread = True
-            status.all_wait &= bool(ipc.waiting_for(frame))
+            status.all_wait &= bool(status.ipc_wait if thread == main else ipc.waiting_for(frame))
             continue
         status.main_is_blocked |= thread == main
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from labkit.common.torch_internals import never_compiled as never_compiled
+from labkit.common.torch_internals import out_of_sight as out_of_sight
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 Target = tuple[Any, str]  # a class or a module, and the name of one of its functions
 MAKE_GROUP: Target = dist.distributed_c10d, "_new_process_group_helper"
@@ -67,29 +70,6 @@ def gloo_of(group: dist.ProcessGroup) -> Any:
 
 def sparse_bytes(tensor: torch.Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes
-
-
-def never_compiled(function: Callable) -> Callable:
-    """torch.compile passes over this one function, and treats what it calls as it would without labkit."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
-    return function
-
-
-def out_of_sight(function: Callable) -> Callable:
-    """torch.compile touches neither this function nor what it calls. Much cheaper than torch.compiler.disable."""
-    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
-
-    def uncompiled(*args: Any, **kwargs: Any) -> Any:
-        compiler = set_compiler(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            set_compiler(compiler)
-
-    vars(uncompiled)["_torchdynamo_disable"] = True
-    return never_compiled(uncompiled)
 
 
 def work_of(result: Any) -> dist.Work | None:
