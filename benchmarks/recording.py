@@ -9,7 +9,7 @@ from pathlib import Path
 
 from timing import Row, rows_for, timed
 
-from labkit.debug.recorded.folder import capacity
+from labkit.debug.recorded.files import capacity
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from recorded import LOOPBACK, generate, loopback_store

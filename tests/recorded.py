@@ -18,7 +18,8 @@ import torch.distributed as dist
 from helpers import alive, eventually
 
 from labkit.common.frames import Place
-from labkit.debug.recorded.folder import VERSION, State, capacity, read_folder
+from labkit.debug.recorded.files import VERSION, Launch, State, capacity
+from labkit.debug.recorded.folder import read_folder
 from labkit.watch.record import Call, Group, Signature
 from labkit.watch.ring import Ring, ring_bytes
 from labkit.watch.status import Ending, Status
@@ -67,12 +68,13 @@ def forking_parent():
 
 
 class Job:
-    def __init__(self, parent, folder: Path, script, ranks=2, started=None, before=""):
+    def __init__(self, parent, folder: Path, script, ranks=2, started=None, before="", restarts=0):
         """`before` is run in each rank before labkit is."""
         (folder / "script.py").write_text(PRELUDE + textwrap.dedent(script))
         self.folder, self.pids, self._store = folder / "record", [], loopback_store()
         environ = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port), "WORLD_SIZE": str(ranks)}
         environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": LOOPBACK, "BEFORE": before}
+        environ |= {"TORCHELASTIC_RESTART_COUNT": str(restarts)}
         for rank in started or range(ranks):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             print(json.dumps([str(folder), environ | own]), file=parent.stdin, flush=True)
@@ -112,9 +114,10 @@ def generate(path, ranks, calls, absent, behind=1, device="cpu"):
     signature = Signature(
         "all_reduce", Place("train.py", 9, "main", "dist.all_reduce(x)"), world, "float32", "SUM", "", device
     )
+    launch = Launch("none", "0", str(ranks))
     for rank in range(ranks):
         made, clock = calls - behind * (rank == absent), 1000.0 * rank
-        with (path / f"rank-{rank}.ring").open("w+b") as file:
+        with (path / f"rank-{rank}.1-0.ring").open("w+b") as file:
             file.truncate(ring_bytes(capacity(ranks)))
             ring = Ring(file.fileno(), capacity=capacity(ranks))
         ring.name(rank)
@@ -123,7 +126,9 @@ def generate(path, ranks, calls, absent, behind=1, device="cpu"):
             end = clock + seq + 0.6 if seq < calls or device != "cpu" else math.nan
             ring.add(Call(rank, signature, size=4, nbytes=16, seq=seq, terms=1, start=start, blocked=start, end=end))
         status = Status(rank, counts={world.key: made}, all_paired=True, taken=clock + calls + 60)
-        state = State(VERSION, rank, ranks, ring.read().process, [], -clock, clock, status, job="a", calls_made=made)
+        state = State(
+            VERSION, rank, ranks, ring.read().process, launch, -clock, clock, status, job="a", calls_made=made
+        )
         state.ending = Ending(clock + calls) if rank == absent else None
-        (path / f"rank-{rank}.state").write_bytes(msgspec.msgpack.encode(state))
+        (path / f"rank-{rank}.1-0.state").write_bytes(msgspec.msgpack.encode(state))
         ring.close()

@@ -4,7 +4,7 @@ import importlib.metadata
 import platform
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 from labkit.world.api import run
 from labkit.world.forkserver import start_method
-from labkit.world.options import gpus_for_nccl, usable_cores
+from labkit.world.options import gpus_for_nccl, usable_cores, usable_gpus
 from labkit.world.result import WorldError
 from labkit.world.table import shared_table
 
-TESTED_TORCH = (2, 11), (2, 14)
-_NEEDED = ("jupyterlab", "ipywidgets", "matplotlib", "pandas", "scikit-learn", "gymnasium", "cloudpickle", "tqdm")
+TESTED_TORCH = (2, 11), (2, 16)
+_NEEDED = "ipywidgets", "matplotlib", "pandas", "scikit-learn", "gymnasium", "tqdm"
+_INSTALL_TORCH = "Install a tested, official build: python -m pip install --upgrade 'torch>=2.11,<2.17'"
 _REINSTALL = "From labkit's folder, run: python -m pip install ."
 
 
@@ -29,9 +30,16 @@ class Outcome(NamedTuple):
 
 
 def examine() -> Iterator[tuple[str, Outcome]]:
-    checks: dict[str, Callable[[], Outcome]] = {
-        **{"versions": _versions, "packages": _packages, "cores": _cores, "memory": _memory},
-        **{"shared memory": _shared_memory, "GPUs": _gpus, "2 ranks": _two_ranks, "watching": _watching},
+    """Each check's name and outcome, as soon as it is known."""
+    checks = {
+        "versions": _versions,
+        "packages": _packages,
+        "cores": _cores,
+        "memory": _memory,
+        "shared memory": _shared_memory,
+        "GPUs": _gpus,
+        "2 ranks": _two_ranks,
+        "watching": _watching,
     }
     for name, check in checks.items():
         try:
@@ -44,35 +52,40 @@ def examine() -> Iterator[tuple[str, Outcome]]:
             yield name, Outcome("FAIL", f"{type(error).__name__}: {error}", remedy)
 
 
+def _verdict(is_fine: bool, found: str, remedy: str) -> Outcome:
+    return Outcome("ok", found) if is_fine else Outcome("warn", found, remedy)
+
+
 def _versions() -> Outcome:
     found = f"Python {platform.python_version()}, torch {torch.__version__}, {platform.system()}"
     if not (dist.is_available() and dist.is_gloo_available()):
-        return Outcome(
-            "FAIL", f"{found}, without gloo", "Install an official build: python -m pip install torch==2.13.0"
-        )
+        return Outcome("FAIL", f"{found}, without gloo", _INSTALL_TORCH)
     if not TESTED_TORCH[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED_TORCH[1]:
-        return Outcome("warn", f"{found}: untested", "If anything fails: python -m pip install torch==2.13.0")
+        return Outcome("warn", f"{found}: untested", _INSTALL_TORCH)
     return Outcome("ok", found)
 
 
 def _packages() -> Outcome:
-    missing = [name for name in _NEEDED if not any(importlib.metadata.distributions(name=name))]
+    missing = [name for name in _NEEDED if not _is_installed(name)]
     if missing:
         return Outcome("FAIL", f"missing: {', '.join(missing)}", _REINSTALL)
-    return Outcome("ok", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _NEEDED[:3]))
+    if not (_is_installed("jupyterlab") or _is_installed("google-colab")):
+        return Outcome("warn", "no JupyterLab, which only `labkit lab` needs", _REINSTALL)
+    return Outcome("ok", "all are installed")
+
+
+def _is_installed(name: str) -> bool:
+    return any(importlib.metadata.distributions(name=name))
 
 
 def _cores() -> Outcome:
-    if (cores := usable_cores()) < 2:
-        return Outcome("warn", "1 usable core", "The lessons run, but show no speed-up. Give this machine 2 or more.")
-    return Outcome("ok", f"{cores} usable cores")
+    cores = usable_cores()
+    return _verdict(cores >= 2, f"{cores} usable", "The lessons run, but show no speed-up. Give this machine 2 cores.")
 
 
 def _memory() -> Outcome:
     free = psutil.virtual_memory().available / 1e9
-    if free < 2:
-        return Outcome("warn", f"{free:.1f} GB free", "Some lessons need 2 GB. Close other programs and old kernels.")
-    return Outcome("ok", f"{free:.1f} GB free")
+    return _verdict(free >= 3, f"{free:.1f} GB free", "Some lessons need 3 GB. Close other programs and old kernels.")
 
 
 def _shared_memory() -> Outcome:
@@ -80,17 +93,17 @@ def _shared_memory() -> Outcome:
     if platform.system() != "Linux":
         return Outcome("ok", "share_memory_() works")
     free = shutil.disk_usage("/dev/shm").free / 1e6
-    if free < 256:
-        remedy = "share_memory_() on a large model may fail. In Docker, pass --shm-size=2g."
-        return Outcome("warn", f"{free:,.0f} MB free in /dev/shm", remedy)
-    return Outcome("ok", f"{free:,.0f} MB free in /dev/shm")
+    remedy = "share_memory_() on a large model may fail. In Docker, pass --shm-size=2g."
+    return _verdict(free >= 256, f"{free:,.0f} MB free in /dev/shm", remedy)
 
 
 def _gpus() -> Outcome:
-    if gpus := torch.cuda.device_count():
-        return Outcome("ok", f"{gpus} found, {gpus_for_nccl()} usable with NCCL")
+    remedy = "The lessons need none. To use one, install a CUDA build of torch that suits the GPU and its driver."
+    found = torch.cuda.device_count()  # which counts those that this torch has no kernels or no driver for
+    if found:
+        usable = usable_gpus()
+        return _verdict(usable == found, f"{found} found; this torch can use {usable}, NCCL {gpus_for_nccl()}", remedy)
     if shutil.which("nvidia-smi"):
-        remedy = "The lessons need none. To use one, install a CUDA build of torch that suits the driver."
         return Outcome("warn", "there is an NVIDIA driver, but torch sees no GPU", remedy)
     return Outcome("ok", "none; the lessons run on the CPU")
 
@@ -108,14 +121,14 @@ def _two_ranks() -> Outcome:
 
 def _watching() -> Outcome:
     if not len(run(dist.barrier, timeout=60).calls):
-        return Outcome("warn", "calls are not seen, so hangs get no diagnosis", "python -m pip install torch==2.13.0")
+        return Outcome("warn", "calls are not seen, so hangs get no diagnosis", _INSTALL_TORCH)
     try:
         run(_disagree, timeout=60)
     except WorldError as error:
         if error.finding.kind != "mismatch":
             raise
         return Outcome("ok", "a planted mismatch was caught")
-    return Outcome("FAIL", "a planted mismatch was missed", "python -m pip install torch==2.13.0")
+    return Outcome("FAIL", "a planted mismatch was missed", _INSTALL_TORCH)
 
 
 def _add_up(table: torch.Tensor) -> float:

@@ -2,13 +2,16 @@
 
 import argparse
 import atexit
+import errno
 import os
 import signal
 import sys
 from pathlib import Path
 
+from labkit.common.notices import notice
 from labkit.debug.checks import WARNINGS
-from labkit.debug.recorded.folder import Writer, read_folder
+from labkit.debug.recorded.folder import read_folder
+from labkit.debug.recorded.writer import Writer
 from labkit.debug.scripts import summary
 from labkit.debug.scripts.script import run_as_main
 from labkit.watch import hooks
@@ -31,6 +34,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     report = commands.add_parser("report", help="say what happened in a recorded job, or is happening")
     report.set_defaults(command=_report)
     report.add_argument("folder", type=Path, metavar="DIR")
+    report.add_argument("--attempt", type=int, metavar="N", help="an earlier job or attempt (default: the latest)")
     summary.add_outputs(report)
 
 
@@ -42,11 +46,24 @@ def _record(options: argparse.Namespace) -> int:
         )
     if not options.is_module and not Path(options.script).is_file():
         raise FileNotFoundError(f"There is no script at {options.script}. Give the path of a Python file.")
-    options.to.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler in Python cannot run while the rank waits in a call
-    if lacking := hooks.install():
-        print(f"labkit: this torch cannot be watched ({lacking}), so no call is recorded.", file=sys.stderr)
-    writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options.ignore)
+    lacking = hooks.install()
+    if lacking:
+        notice(f"this torch cannot be watched ({lacking}), so no call is recorded.")
+    try:
+        writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options.ignore)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        notice(f"there is no room in {options.to} ({error.strerror}), so this rank runs unrecorded.")
+        writer = None
+    if writer:
+        return _run_recorded(options, writer)
+    run_as_main(options.script, options.arguments, options.is_module)
+    return 0
+
+
+def _run_recorded(options: argparse.Namespace, writer: Writer) -> int:
     pid, clean_exit = os.getpid(), None
 
     def end(error: BaseException | None = None) -> None:
@@ -73,8 +90,10 @@ def _record(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    folder = read_folder(options.folder)
+    folder = read_folder(options.folder, options.attempt)
+    if folder.others:
+        print("labkit: the folder holds other attempts too, which --attempt N shows:", *folder.others, sep="\n  ")
     summary.conclude(Result([None] * folder.ranks, folder.findings, folder.record), options, sys.stdout)
     if folder.running:
         print(f"labkit: {folder.running}")
-    return int(any(finding.kind in FAILURES for finding in folder.findings))
+    return int(any(finding.kind in (*FAILURES, "restart") for finding in folder.findings))

@@ -1,8 +1,10 @@
 """Real ranks keep their records in a folder, and what is read from it is what a local run would have found."""
 
+import os
 import runpy
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import msgspec
@@ -11,8 +13,7 @@ from helpers import alive, eventually, outcome, sources
 from recorded import Job, forking_parent, generate
 
 import labkit
-from labkit.cli import main
-from labkit.debug.recorded import folder, hindsight
+from labkit.debug.recorded import causes, files, folder
 from labkit.debug.recorded.folder import read_folder
 from labkit.watch.findings import FAILURES
 
@@ -21,7 +22,7 @@ SAMPLE = Path(__file__).parents[2] / "watch" / "folder_format_1.tar.gz"
 INIT = "dist.init_process_group('gloo')\n"
 HEALTHY = INIT + "for _ in range(5): dist.all_reduce(torch.ones(4))\n"
 NEVER_COMES = INIT + "dist.barrier()\nif rank == 1: time.sleep(600)\ndist.all_reduce(torch.ones(1))\n"
-QUICK = "from labkit.watch import folder; folder._BEAT = 0.3\n"
+QUICK = "from labkit.debug.recorded import files; files.BEAT = 0.3\n"
 
 
 @pytest.fixture(scope="module")
@@ -95,10 +96,10 @@ def test_a_message_for_a_rank_that_has_gone_is_a_deadlock(start):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_a_rank_that_never_comes_is_named_with_its_line(start, monkeypatch, how):
     job, lines = start(NEVER_COMES), {0: "dist.all_reduce(torch.ones(1))", 1: "if rank == 1: time.sleep(600)"}
-    monkeypatch.setattr(hindsight, "_LONG_WAIT", 1000)
+    monkeypatch.setattr(causes, "_LONG_WAIT", 1000)
     slow = job.until(lambda reading: all(line in reading.running for line in lines.values()))
     assert not slow.findings
-    monkeypatch.setattr(hindsight, "_LONG_WAIT", 0.5)
+    monkeypatch.setattr(causes, "_LONG_WAIT", 0.5)
     (waiting,) = job.until(kinds).findings
     job.kill(how)
     (stopped,) = job.ended().findings
@@ -139,17 +140,125 @@ def test_an_earlier_job_is_never_mixed_in(start):
     assert smaller.ranks == 2 and not smaller.findings and set(smaller.record.table["rank"]) == {0, 1}
     job = start(HEALTHY, started=[0])  # the same size and names, and rank 1's machine does not start
     alone = job.until(lambda reading: "waits in init_process_group" in reading.running)
-    assert list(alone.record.logs) == [0] and "earlier job" in str(alone.findings[-1])
+    assert list(alone.record.logs) == [0] and kinds(alone)[-1] == "incomplete" and len(alone.others) == 2
     job.kill()
     assert "rank 0 waited for rank 1, which never came" in job.ended().findings[0].summary
+
+
+def crashing(words):
+    return f"{HEALTHY}if rank == 1: raise RuntimeError({words!r})\ndist.barrier()"
+
+
+def test_the_crash_that_made_torchrun_restart_is_reported(start, capsys, labkit_command):
+    start(crashing("bad batch")).ended()
+    job = start(HEALTHY, restarts=1)
+    (finding,) = job.ended().findings
+    assert finding.kind == "restart" and "Rank 1 raised RuntimeError: bad batch" in finding.summary
+    assert labkit_command("report", job.folder) == 1 and "bad batch" in capsys.readouterr().out
+    assert kinds(read_folder(job.folder, 1)) == ["error"]
+    with pytest.raises(ValueError, match="no attempt 3.*2 attempts"):
+        read_folder(job.folder, 3)
+
+    assert not start(HEALTHY).ended().findings  # a new job is not to blame for the earlier one
+    assert labkit_command("report", job.folder) == 0 and "bad batch" in capsys.readouterr().out
+    assert labkit_command("report", job.folder, "--attempt", 1) == 1
+
+
+def test_five_attempts_are_kept_with_the_first_among_them(start):
+    for restarts in range(7):
+        job = start(crashing(f"crash {restarts}") if restarts in (0, 6) else "", restarts=restarts)
+        reading = job.ended()
+    assert len(list(job.folder.glob("rank-0.*.ring"))) == 5 and len(list(job.folder.iterdir())) == 2 * 5 * 5
+    assert [finding.summary[-7:] for finding in reading.findings] == ["crash 6", "crash 0"]
+    assert len(reading.others) == 4
+
+
+def test_machines_whose_agents_count_restarts_differently_are_one_attempt(start):
+    reading = start(HEALTHY, "os.environ['TORCHELASTIC_RESTART_COUNT'] = os.environ['RANK']").ended()
+    assert list(reading.record.logs) == [0, 1] and not reading.findings and not reading.others
+
+
+def test_two_jobs_at_once_in_one_folder_are_kept_apart(start):
+    script = f"{INIT}open(str(os.getpid()), 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)\ndist.barrier()"
+    jobs = [start(script), start(script)]
+    assert eventually(lambda: all((job.folder.parent / str(pid)).exists() for job in jobs for pid in job.pids))
+    (jobs[0].folder.parent / "go").touch()
+    for job in jobs:
+        job.ended()
+    readings = [read_folder(jobs[0].folder, number) for number in (1, 2)]
+    pids = [[int(log.process.partition("@")[0]) for log in reading.record.logs.values()] for reading in readings]
+    assert sorted(pids) == sorted(job.pids for job in jobs)
+
+
+def test_with_no_room_for_the_record_the_job_runs_and_no_file_is_left(start):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"
+    job = start(HEALTHY + "open(f'trained-{rank}', 'w')", full)
+    with pytest.raises(ValueError, match="holds no record"):
+        job.ended()
+    assert len(list(job.folder.parent.glob("trained-*"))) == 2 and not list(job.folder.iterdir())
+
+
+def test_a_rank_whose_disk_fills_up_is_not_called_dead(start):
+    fill = "import resource\nif rank == 1: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\ndist.barrier()"
+    (finding,) = start(HEALTHY + fill).ended().findings
+    assert finding.kind == "incomplete" and "rank 1   could no longer write" in str(finding)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_rank_that_gets_a_signal_is_the_cause_of_the_lost_connections(start, name):
+    before = "signal.signal(signal.SIGHUP, signal.SIG_DFL)"
+    line = f"if rank == 1: os.kill(os.getpid(), signal.{name}); time.sleep(600)"
+    (finding,) = start(f"{HEALTHY}{line}\ndist.barrier()", before, ranks=3).ended().findings
+    assert (finding.kind, finding.summary) == ("crash", f"Rank 1 was stopped by {name}.")
+    assert sources(finding)[1] == line
+
+
+def test_the_ranks_that_torchrun_stops_afterwards_are_no_cause(start):
+    job = start(HEALTHY + "open(f'up-{rank}', 'w'); time.sleep(600)", ranks=3)
+    assert eventually(lambda: len(list(job.folder.parent.glob("up-*"))) == 3)
+    os.kill(job.pids[2], signal.SIGTERM)
+    assert eventually(lambda: not alive(job.pids[2:]))
+    (dump,) = job.folder.glob("rank-2.*.SIGTERM")
+    assert eventually(lambda: time.time() > dump.stat().st_mtime + 0.1)  # torchrun looks ten times a second
+    job.kill(signal.SIGTERM)
+    assert job.ended().findings[0].summary == "Rank 2 was stopped by SIGTERM."
+
+
+STOPS_ALONE = f"""{INIT}def agree():
+    dist.all_reduce(torch.ones(1))
+def main():
+    secret, stale = "hunter" + "2", 0
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    while stale < 3:
+        agree()
+        optimizer.zero_grad(); model(torch.ones(2) + rank).sum().backward(); optimizer.step()
+        stale = stale + 1 if rank else 0
+main()
+"""
+
+
+def check_stacks_values_and_ledger(path):
+    result = labkit.load(path)
+    finding = result.findings[0]
+    assert finding.kind == "deadlock" and "stale = 0" in str(finding) and "stale = 3" in str(finding)
+    assert [frame.source for frame in finding.sites[0].stack] == ["main()", "agree()", "dist.all_reduce(torch.ones(1))"]
+    assert result.training[["rank", "steps"]].values.tolist() == [[0, 3], [0, 3], [1, 3], [1, 3]]
+
+
+def test_stacks_values_and_the_ledger_are_recorded_and_no_string_is(start):
+    job = start(STOPS_ALONE)
+    job.ended()
+    check_stacks_values_and_ledger(job.folder)
+    assert not any(b"hunter2" in file.read_bytes() for file in job.folder.iterdir())
 
 
 def test_the_disk_is_bounded_and_the_latest_calls_are_kept(start):
     script = f"""{INIT}for step in range(300):
     dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank and step == 290 else dist.ReduceOp.SUM)"""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(folder, "_ROWS", 0)
-        job = start(script, "folder._ROWS = 0")
+        patch.setattr(files, "_ROWS", 0)
+        job = start(script, "files._ROWS = 0")
         reading = job.ended()
     assert reading.record.dropped_calls == 2 * (301 - 256) and kinds(reading) == ["mismatch"]
     assert "after 290 matching calls" in reading.findings[0].summary
@@ -184,8 +293,8 @@ def test_other_folders_are_refused_by_name(sample, tmp_path):
         read_folder(tmp_path / "absent")
     with pytest.raises(ValueError, match="holds no record"):
         read_folder(tmp_path)
-    (sample / "rank-0.state").write_bytes(msgspec.msgpack.encode({"version": 2}))
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+    (sample / "rank-0.state").write_bytes(msgspec.msgpack.encode({"version": 3}))
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
         read_folder(sample)
 
 
@@ -207,8 +316,8 @@ def test_a_thousand_ranks_that_agree_share_a_row(tmp_path, monkeypatch):
     assert len(finding.sites) == 1023 and len(str(finding).splitlines()) == 4
 
 
-def test_a_folder_that_has_lost_every_ring(sample, capsys):
+def test_a_folder_that_has_lost_every_ring(sample, capsys, labkit_command):
     for ring in sample.glob("*.ring"):
         ring.unlink()
-    main(["report", str(sample)])
+    labkit_command("report", sample)
     assert "no record is left" in capsys.readouterr().out and labkit.load(sample).timeline().axes

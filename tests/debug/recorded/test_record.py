@@ -2,16 +2,13 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
-import pytest
 from helpers import PATIENCE
 from recorded import LOOPBACK, loopback_store
 
 import labkit
-from labkit.cli import main
 
 AGENT = """
 import sys, torch.distributed as dist
@@ -29,13 +26,6 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 for _ in range(3 + (dist.get_rank() == 0)):
     model(torch.ones(2)).sum().backward()
 """
-
-
-@pytest.fixture
-def labkit_command():
-    before = signal.getsignal(signal.SIGTERM)
-    yield lambda *arguments: main(list(map(str, arguments)))
-    signal.signal(signal.SIGTERM, before)
 
 
 def test_two_agents_on_loopback(tmp_path, capsys, labkit_command):
