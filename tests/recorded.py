@@ -61,8 +61,11 @@ def loopback_store():
 
 
 @contextlib.contextmanager
-def forking_parent():
-    command, environ = [sys.executable, "-c", PARENT], os.environ | {"OMP_NUM_THREADS": "1"}
+def forking_parent(folder):
+    """Its file is in site-packages, so that its frames are not taken for the script's."""
+    (folder / "site-packages").mkdir()
+    (folder / "site-packages/parent.py").write_text(PARENT)
+    command, environ = [sys.executable, folder / "site-packages/parent.py"], os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environ) as parent:
         yield parent
 

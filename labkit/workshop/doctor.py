@@ -100,11 +100,9 @@ def _shared_memory() -> Outcome:
 def _gpus() -> Outcome:
     remedy = "The lessons need none. To use one, install a CUDA build of torch that suits the GPU and its driver."
     found = torch.cuda.device_count()  # which counts those that this torch has no kernels or no driver for
-    if found:
-        usable = usable_gpus()
-        return _verdict(usable == found, f"{found} found; this torch can use {usable}, NCCL {gpus_for_nccl()}", remedy)
-    if shutil.which("nvidia-smi"):
-        return Outcome("warn", "there is an NVIDIA driver, but torch sees no GPU", remedy)
+    if found or shutil.which("nvidia-smi"):
+        said = f"this torch sees {found} and can use {usable_gpus()}, of which {gpus_for_nccl()} with NCCL"
+        return _verdict(0 < found == usable_gpus(), said, remedy)
     return Outcome("ok", "none; the lessons run on the CPU")
 
 

@@ -26,8 +26,8 @@ QUICK = "from labkit.debug.recorded import files; files.BEAT = 0.3\n"
 
 
 @pytest.fixture(scope="module")
-def parent():
-    with forking_parent() as process:
+def parent(tmp_path_factory):
+    with forking_parent(tmp_path_factory.mktemp("parent")) as process:
         yield process
 
 
