@@ -110,3 +110,74 @@ def test_a_call_that_one_rank_skips(program, where):
 def test_fsdp_on_nccl_equals_one_process():
     task = small_task(optimizer=ADAM)
     assert distance(train("fsdp", task, backend="nccl", ranks=RANKS).model, one_process(task, 2, 7)) < 1e-4
+
+
+def barrier_on_rank_0():
+    add_up()
+    if dist.get_rank() == 0:
+        dist.barrier()
+
+
+def first_call_on_rank_0():
+    group = dist.new_group(use_local_synchronization=False)
+    if dist.get_rank() == 0:
+        dist.all_reduce(torch.ones(1, device=labkit.device()), group=group)
+
+
+@needs_two
+@pytest.mark.parametrize("program", [barrier_on_rank_0, first_call_on_rank_0])
+def test_a_call_that_waits_inside_its_operator(program):
+    assert "rank 0 waits for rank 1" in diagnose("deadlock", program, backend="nccl").summary
+
+
+@needs_two
+def test_tags_do_not_pair_messages_on_nccl():
+    def main():
+        rank = dist.get_rank()
+        message = torch.full((1,), float(rank), device=labkit.device())
+        (dist.recv if rank else dist.send)(message, 1 - rank, tag=rank + 1)
+        return message.item()
+
+    assert healthy(main, backend="nccl") == [0, 0]
+
+
+def test_ddps_calls_from_autograds_thread_have_the_users_line():
+    calls = labkit.run(fit, backend="nccl", ranks=RANKS).calls
+    sources = calls["source"][calls["origin"] == "DDP gradients"]
+    assert len(sources) == 4 * RANKS and sources.str.endswith(".backward()").all()
+
+
+def test_an_asynchronous_call_leaves_the_current_stream_free():
+    def main():
+        add_up()
+        taken = []
+        labkit.watch.torch_internals.future_of = taken.append
+        dist.all_reduce(torch.ones(2, device=labkit.device()), async_op=True).wait()
+        return taken
+
+    assert healthy(main, backend="nccl", ranks=RANKS) == [[]] * RANKS
+
+
+def test_a_functional_collective_is_waited_for_by_wait_tensors():
+    if not hasattr(torch.ops._c10d_functional, "wait_tensors"):
+        pytest.skip("needs torch 2.15")
+
+    def main():
+        functional = torch.ops._c10d_functional
+        total = functional.all_reduce(torch.ones(2, device=labkit.device()), "sum", dist.group.WORLD.group_name)
+        return functional.wait_tensors([total])[0].tolist()
+
+    assert healthy(main, backend="nccl", ranks=RANKS) == [[RANKS] * 2] * RANKS
+
+
+def test_a_captured_graph_replays_its_call():
+    def main():
+        total, _, _ = add_up()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            dist.all_reduce(total)
+        graph.replay()
+        return total.tolist()
+
+    result = labkit.run(main, backend="nccl", ranks=RANKS)
+    assert result.values == [[RANKS**2] * 2] * RANKS and len(result.calls) == RANKS

@@ -4,6 +4,7 @@ import _thread
 import operator
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 from helpers import diagnose, healthy, outcome, ship_by_value
@@ -63,3 +64,17 @@ def test_nothing_is_watched_while_a_graph_is_captured():
 
     result = outcome(main)
     assert result.values == [True, True] and set(result.calls["op"]) == {"barrier"}
+
+
+@pytest.mark.parametrize("name", ["wait_tensor", "wait_tensors"])
+def test_a_hang_in_the_wait_for_a_functional_collective(name):
+    if not hasattr(torch.ops._c10d_functional, name):
+        pytest.skip("needs torch 2.15")
+
+    def main():
+        functional = torch.ops._c10d_functional
+        if dist.get_rank() == 0:
+            total = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD.group_name)
+            getattr(functional, name)(total if name == "wait_tensor" else [total])
+
+    assert "functional.all_reduce" in diagnose("deadlock", main).sites[0].source
