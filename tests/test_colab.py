@@ -37,4 +37,10 @@ def test_cells_run_on_ranks(colab):
 def test_training_and_the_widgets(colab):
     assert colab.value("labkit.train('ddp', labkit.tasks.digits(), epochs=2).metric") > 0.7
     for widget in ("widgets.strategies()", "widgets.collectives()", "run(dist.barrier).zoom()"):
-        assert "application/vnd.jupyter.widget-view+json" in colab.run(f"labkit.{widget}").displays[-1]
+        assert "application/vnd.jupyter.widget-view+json" in colab.run(f"labkit.{widget}").displays[0]
+
+
+def test_a_rank_updates_a_display(colab):
+    cell = "%%ranks 0\nfrom IPython.display import clear_output\nprint(0)\nclear_output()\n"
+    output = colab.run(cell + "display(1, display_id=True).update(2)")
+    assert (output.stdout, output.displays) == ("", [{"text/plain": "[rank 0] 2"}])

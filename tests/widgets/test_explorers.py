@@ -2,7 +2,8 @@ import pytest
 from oracle import small_task
 
 import labkit
-from labkit.widgets._explorers import before_and_after
+from labkit.widgets import _explorers
+from labkit.widgets._explorers import _CALLS, before_and_after
 
 
 def control(widget, description):
@@ -37,8 +38,9 @@ def test_errors_are_shown_in_place_as_text():
 
 
 def test_an_interrupt_takes_the_unfinished_figure_away():
-    def interrupt(_):
-        raise KeyboardInterrupt
+    def interrupt(change):
+        if change.new:
+            raise KeyboardInterrupt
 
     explorer = labkit.widgets.strategies(small_task(200))
     explorer.children[-2].observe(interrupt, "value")
@@ -47,9 +49,30 @@ def test_an_interrupt_takes_the_unfinished_figure_away():
 
 def test_the_collective_explorer_draws_what_is_chosen():
     explorer = labkit.widgets.collectives()
-    first, _ = press_run(explorer)
+    summed, caption = press_run(explorer)
+    assert "Grey" in caption and "root" not in caption
+    control(explorer, "reduce op").value = "MAX"
+    assert "Grey" not in press_run(explorer)[1]
     control(explorer, "collective").value = "gather"
-    assert press_run(explorer)[0] != first and control(explorer, "reduce op").disabled
+    gathered, caption = press_run(explorer)
+    assert gathered != summed and control(explorer, "reduce op").disabled
+    assert "Grey" not in caption and "Only the root" in caption
+
+
+def test_every_strategy_steps_on_the_chosen_number_of_rows(monkeypatch):
+    plans = {}
+    monkeypatch.setattr(_explorers, "run_all", lambda made, *_: plans.update(made))
+    explorer = labkit.widgets.strategies(small_task(2000))
+    control(explorer, "ranks").value = 3
+    press_run(explorer)
+    assert {label: plan.batch_size for label, plan in plans.items()} == {"single": 64, "hogwild": 3 * 64, "ddp": 64}
+
+
+def test_the_figure_is_an_ordinary_output_that_a_saved_notebook_keeps(kernel):
+    output = kernel.run("explorer = labkit.widgets.collectives()\ndisplay(explorer)\nexplorer._button.click()")
+    controls, figure, caption = output.displays
+    assert "application/vnd.jupyter.widget-view+json" in controls
+    assert figure["image/png"].startswith("iVBOR") and "first held its value" in caption["text/html"]
 
 
 @pytest.mark.parametrize(
@@ -66,4 +89,5 @@ def test_the_collective_explorer_draws_what_is_chosen():
     ],
 )
 def test_each_collective(name, after):
-    assert labkit.run(before_and_after, name, 1, "SUM").values == list(zip([[10, 11], [20, 21]], after))
+    call = _CALLS[name].format(root=1, op="SUM")
+    assert labkit.run(before_and_after, name, 1, call).values == list(zip([[10, 11], [20, 21]], after))
