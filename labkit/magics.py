@@ -1,9 +1,9 @@
 """`%%ranks`: run a cell on the live ranks of a World."""
 
+import argparse
 import ast
 import contextlib
 import dataclasses
-import sys
 from types import CodeType
 from typing import Any
 
@@ -11,12 +11,18 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
-from labkit.common.words import counted
+from labkit.common.notices import notice
+from labkit.common.words import counted, name_ranks
 from labkit.shipping import take
 from labkit.world import relay
 from labkit.world.api import KEPT, World, newest_world
 from labkit.world.cells import NO_KEYBOARD, run_cell
 from labkit.world.result import conclude, expect
+
+_USAGE = (
+    "%%ranks takes rank numbers such as 0,2, and then --take, --timeout, --expect and --result. "
+    "To choose how many ranks there are, run `world = labkit.World(ranks=4)` first."
+)
 
 
 @magics_class
@@ -35,9 +41,24 @@ class RanksMagics(Magics):
     @cell_magic
     def ranks(self, line: str, cell: str) -> None:
         """Run this cell on the ranks of the newest open labkit.World. If there is none, start one with 2 ranks."""
-        options = parse_argstring(self.ranks, line.partition("#")[0])
-        on, taken = _ranks(options.on), self._take(options.take)
-        statements, last_expression = self._compile(line, cell)
+        try:
+            options = parse_argstring(self.ranks, line.partition("#")[0])
+        except UsageError as error:
+            raise UsageError(f"{error}. {_USAGE}") from None
+        try:
+            self._run(options, *self._compile(line, cell))
+        except (TypeError, ValueError) as error:  # the cell's own errors arrive as a WorldError
+            raise UsageError(" ".join(str(error).splitlines())) from None
+        except AssertionError as error:  # what was expected did not happen, and labkit's frames would not say why
+            report = [f"AssertionError: {error}"]
+            vars(error)["_render_traceback_"] = lambda: report
+            raise
+
+    def _run(self, options: argparse.Namespace, statements: CodeType, last_expression: CodeType | None) -> None:
+        on = _chosen_ranks(options.on)
+        taken = self._take(options.take)
+        if options.result and not options.result.isidentifier():
+            raise UsageError(f"--result takes the name of a variable, such as `result`; got {options.result!r}.")
         with expect(options.expect) if options.expect else contextlib.nullcontext():
             world, news = self._world()
             taken = take(taken, on or range(world.ranks), world._loans)
@@ -56,54 +77,60 @@ class RanksMagics(Magics):
 
     def _world(self) -> tuple[World, str]:
         """With what to say about the ranks' variables, if they are not those of the last cell's world."""
-        world, news = newest_world(), ""
-        is_new = world is None
+        world = newest_world()
+        news = ""
         if world is None:
             world = self._own_world = World()
             if isinstance(self.shell.user_ns.get("world", world), World):
                 self.shell.user_ns["world"] = world
-        if is_new and self._last_ranks:
-            news = "This cell ran on a new world: the variables of the closed one are gone."
-            print(
-                f"labkit: the world of {counted(self._last_ranks, 'rank')} was closed, so this cell starts an empty "
-                f"one of {world.ranks}. To go on as before, run the cells again from the one that made the world.",
-                file=sys.stderr,
-            )
-        elif is_new:
-            news = (
-                "This cell ran on a new world. Ranks need their own imports; --take gives them a notebook's variable."
-            )
+            news = "This cell ran on a new world. Ranks need their own imports; --take gives them a variable."
+            if self._last_ranks:
+                news = "This cell ran on a new world: the variables of the closed one are gone."
+                notice(
+                    f"the world of {counted(self._last_ranks, 'rank')} was closed, so this cell starts an empty one "
+                    f"of {world.ranks}. To go on as before, run the cells again from the one that made the world."
+                )
         self._last_ranks = world.ranks
         return world, news
 
     def _take(self, words: list[str]) -> dict[str, Any]:
-        names = ",".join(words).replace(",", " ").split()
-        if missing := [name for name in names if name not in self.shell.user_ns]:
-            raise UsageError(f"--take: the notebook has no variable {missing[0]!r}. Put rank numbers before --take.")
-        return {name: self.shell.user_ns[name] for name in names}
+        try:
+            return {name: self.shell.user_ns[name] for name in _items(words)}
+        except KeyError as name:
+            raise UsageError(f"--take: the notebook has no variable {name}. Put rank numbers before --take.") from None
 
     def _compile(self, line: str, cell: str) -> tuple[CodeType, CodeType | None]:
         source = f"\n{cell}"  # the magic's own line counts, as it does in the editor
         number = len(self.shell.history_manager.input_hist_raw) - 1  # execution_count may be one ahead
         filename = self.shell.compile.cache(source, number, raw_code=f"%%ranks {line}{source} ")
         try:
-            body = ast.parse(source, filename).body
+            body: list[Any] = ast.parse(source, filename).body
+            last_expression = None
+            if body and isinstance(body[-1], ast.Expr) and not cell.rstrip().endswith(";"):
+                last_expression = compile(ast.Expression(body.pop().value), filename, "eval")
+            return compile(ast.Module(body, []), filename, "exec"), last_expression
         except SyntaxError as error:
-            if advice := _instead_of((error.text or "").strip(), self.shell):
-                raise UsageError(f"Ranks run plain Python. {advice}") from None
-            raise
-        last_expression = None
-        if body and isinstance(last := body[-1], ast.Expr) and not cell.rstrip().endswith(";"):
-            last_expression = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
-            body.pop()
-        return compile(ast.Module(body, []), filename, "exec", dont_inherit=True), last_expression
+            advice = _instead_of((error.text or "").strip(), self.shell)
+            if not advice:
+                self.shell.showsyntaxerror()  # as in a plain cell, without labkit's frames
+            raise UsageError(advice or "The ranks ran none of this cell.") from None
 
 
-def _ranks(words: list[str]) -> list[int] | None:
-    numbers = ",".join(words).replace(",", " ").split()
-    if not all(number.isdecimal() for number in numbers):
-        raise UsageError(f"Expected rank numbers such as 0 or 0,2; got {' '.join(words)!r}. For variables, use --take.")
-    return sorted(set(map(int, numbers))) or None
+def _items(words: list[str]) -> list[str]:
+    return " ".join(words).replace(",", " ").split()
+
+
+def _chosen_ranks(words: list[str]) -> list[int] | None:
+    if not all(item.isdecimal() for item in _items(words)):
+        raise UsageError(f"Expected rank numbers; got {' '.join(words)!r}. {_USAGE}")
+    chosen = sorted(set(map(int, _items(words))))
+    size = getattr(newest_world(), "ranks", 2)
+    if chosen and chosen[-1] >= size:
+        raise UsageError(
+            f"This world has {name_ranks(range(size))}, and numbers after %%ranks pick some of those. For more ranks, "
+            f"run `world = labkit.World(ranks={max(chosen[-1], size + 1)})` first, and then a plain %%ranks."
+        )
+    return chosen or None
 
 
 def _instead_of(line: str, shell: Any) -> str | None:
@@ -114,5 +141,5 @@ def _instead_of(line: str, shell: Any) -> str | None:
     if "_magic('time" in python:
         return "To time the cell, put %%time on the line above %%ranks. To time a part, use time.perf_counter()."
     if "_magic(" in python:
-        return f"Run `{line}` in an ordinary cell."
-    return f"Run `{line}` in an ordinary cell, or call os.system({line.partition('!')[2]!r}) on each rank."
+        return f"Ranks run plain Python. Run `{line}` in an ordinary cell."
+    return f"Ranks run plain Python. Use an ordinary cell, or call os.system({line.partition('!')[2]!r}) on each rank."

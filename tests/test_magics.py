@@ -106,16 +106,32 @@ def test_an_interrupted_call_never_pairs_with_the_next_cells(notebook, watch):
     "line, words",
     [
         ("first", "Expected rank numbers"),
-        ("7", "This world has ranks 0 and 1"),
+        ("4", "This world has ranks 0 and 1, and numbers after %%ranks pick some of those. For more ranks, run"),
+        ("ranks=4", "labkit.World(ranks=4)"),
+        ("-n 4", "labkit.World(ranks=4)"),
+        ("--timeout soon", "invalid float value"),
+        ("--timeout 0", "more than 0 seconds"),
+        ("--result 1st", "name of a variable"),
+        ("--take unshippable", "unshippable"),
         ("--take absent", "no variable 'absent'"),
         ("--expect hang", "Unknown kind"),
         ("--rank 0", "unrecognized arguments"),
     ],
 )
-def test_bad_options_leave_the_world_alone(notebook, line, words):
+def test_a_bad_option_gets_one_line_and_leaves_the_world_alone(notebook, line, words):
+    notebook.run("unshippable = (n for n in ())")
     output = notebook.attempt(f"%%ranks {line}\nrank = None")
-    assert words in output.stderr + output.traceback
+    assert words in output.stderr and len(output.stderr.splitlines()) == 1 and not output.traceback
     assert notebook.value("world['rank']") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "cell, error",
+    [("\nif rank", "SyntaxError"), ("\nreturn", "SyntaxError"), ("--expect drift\n1", "AssertionError")],
+)
+def test_an_error_shows_none_of_labkits_files(notebook, cell, error):
+    output = notebook.attempt(f"%%ranks {cell}")
+    assert output.error == error and "magics.py" not in output.traceback and len(output.traceback.splitlines()) < 7
 
 
 def test_two_plots_stay_two_and_displays_come_in_order_even_before_an_error(notebook):
