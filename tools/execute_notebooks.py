@@ -1,4 +1,7 @@
-"""Run notebooks from top to bottom, and save them with outputs that read well on GitHub."""
+"""Run notebooks from top to bottom, and save them with outputs that read well on GitHub.
+
+A cell with the tag `save-without-output` is saved as if it had not run, since each reader gets an output of their own.
+"""
 
 import sys
 import time
@@ -8,6 +11,13 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def is_worth_saving(output: nbformat.NotebookNode) -> bool:
+    """A saved widget shows only an error, and a progress bar that has been cleared shows nothing."""
+    if output.output_type == "stream":
+        return bool(output.text.strip())
+    return output.output_type == "error" or (WIDGET_VIEW not in output.data and any(output.data.values()))
 
 
 def execute(path: Path) -> None:
@@ -23,11 +33,11 @@ def execute(path: Path) -> None:
     )
     client.execute()
     for cell in notebook.cells:
-        if cell.cell_type == "code":
-            # Without a kernel, a saved widget shows only an error.
-            cell.outputs = [output for output in cell.outputs if WIDGET_VIEW not in output.get("data", {})]
-            # A progress line that has been cleared.
-            cell.outputs = [output for output in cell.outputs if any(output.get("data", {"": True}).values())]
+        if "save-without-output" in cell.metadata.get("tags", []):
+            cell.outputs = []
+            cell.execution_count = None
+        elif cell.cell_type == "code":
+            cell.outputs = list(filter(is_worth_saving, cell.outputs))
     notebook.metadata = {
         "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},

@@ -31,10 +31,12 @@ def worksheet(solution: Path) -> str:
     for cell in notebook.cells:
         cell.metadata = {}
         if cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
+            cell.outputs = []
+            cell.execution_count = None
             for pattern, replacement in _REWRITES.items():
                 cell.source = re.sub(pattern, replacement, cell.source, flags=re.MULTILINE)
-        if marker := _LEFT_OVER.search(cell.source):
+        marker = _LEFT_OVER.search(cell.source)
+        if marker:
             raise ValueError(f"{solution.name}: {marker[0]!r} is unpaired or misplaced in this cell:\n{cell.source}")
     return nbformat.writes(notebook) + "\n"
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from labkit.common.files import write_atomically
 from labkit.workshop import NOTEBOOKS
 
 COURSE_PAGE = "start_here.ipynb"
@@ -26,14 +27,22 @@ def copy_course(folder: Path, with_solutions: bool) -> Copied:
     patterns = ["*.ipynb", "exercises/*.ipynb"]
     if with_solutions or (folder / "solutions" / "1_shared_memory.ipynb").exists():
         patterns.append("solutions/*.ipynb")
-    copied, before = Copied([], [], []), _digests(folder)
+    copied = Copied([], [], [])
+    before = _digests(folder)
     digests = dict(before)
     try:
         for notebook in (path for pattern in patterns for path in sorted(NOTEBOOKS.glob(pattern))):
-            name, content = str(notebook.relative_to(NOTEBOOKS)), notebook.read_bytes()
-            target, digest = folder / name, hashlib.sha256(content).hexdigest()
+            name = str(notebook.relative_to(NOTEBOOKS))
+            content = notebook.read_bytes()
+            digest = hashlib.sha256(content).hexdigest()
+            target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
-            (copied.new if _write_new(target, content) else copied.kept).append(name)
+            if os.path.lexists(target):
+                copied.kept.append(name)
+            else:
+                with write_atomically(target, durable=False) as file:  # half of one would pass for the learner's own
+                    file.write(content)
+                copied.new.append(name)
             if target.is_file() and target.read_bytes() == content:
                 digests[name] = digest
             elif digests.get(name) != digest:
@@ -46,26 +55,12 @@ def copy_course(folder: Path, with_solutions: bool) -> Copied:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    """The first release kept none. Without them, any notebook that differs counts as outdated."""
+    """Without them, any notebook that differs counts as outdated."""
     try:
         content = json.loads((folder / _COPIES).read_bytes())
         return dict(content["digests"]) if content["version"] == 1 else {}
     except (OSError, ValueError, LookupError, TypeError):
         return {}
-
-
-def _write_new(target: Path, content: bytes) -> bool:
-    try:
-        file = target.open("xb")
-    except FileExistsError:
-        return False
-    try:
-        with file:
-            file.write(content)
-    except BaseException:
-        target.unlink()  # or half a notebook would pass for the learner's own next time
-        raise
-    return True
 
 
 def jupyter_command(folder: Path) -> list[str]:

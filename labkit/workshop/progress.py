@@ -6,13 +6,12 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from labkit.common.notices import warn
-from labkit.common.words import listed
+from labkit.common.files import write_atomically
+from labkit.common.notices import notice, warn
 from labkit.workshop.verdict import COLOURS, VERSION, Verdict
 
 FILE = "labkit-progress.json"
@@ -23,26 +22,28 @@ class Progress(dict[str, str]):
     """Each exercise's status, by name."""
 
     def __repr__(self) -> str:
-        lines = [
-            f"{sheet}: {status}: {listed(names, most=len(names))}"
-            for sheet, exercises in _worksheets(self).items()
-            for status in COLOURS
-            if (names := [name for name in exercises if self[name] == status])
-        ]
-        return "\n".join([self._counts(), *lines])
+        lines = [self._counts()]
+        for sheet, columns in self._by_sheet().items():
+            lines += [f"{sheet}: {status}: {', '.join(names)}" for status, names in columns.items() if names]
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        def cell(names: list[str], status: str) -> str:
-            lines = "<br>".join(escape(name) for name in names if self[name] == status)
-            return f'<td style="text-align:left;vertical-align:top;color:{COLOURS[status]}">{lines}</td>'
+        from labkit.show.html import block, table, tag
 
-        head = "".join(f'<th style="text-align:left">{title}</th>' for title in ("worksheet", *COLOURS))
-        rows = "".join(
-            f'<tr><th style="text-align:left">{sheet}</th>{"".join(cell(names, status) for status in COLOURS)}</tr>'
-            for sheet, names in _worksheets(self).items()
-        )
-        table = f'<table style="margin:4px 0;table-layout:auto;font-size:inherit"><tr>{head}</tr>{rows}</table>'
-        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{self._counts()}</b>{table}</div>'
+        rows: list[list[str]] = [["worksheet", *(tag("b", status) for status in COLOURS)]]
+        for sheet, columns in self._by_sheet().items():
+            cells = [block("\n".join(names), style=f"color:{COLOURS[status]}") for status, names in columns.items()]
+            rows.append([sheet, *cells])
+        return block(tag("b", self._counts()), table(rows))
+
+    def _by_sheet(self) -> dict[str, dict[str, list[str]]]:
+        """The names of the exercises, by worksheet and then by status."""
+        from labkit.workshop.checks.catalogue import SHEET_OF
+
+        sheets: dict = collections.defaultdict(lambda: {status: [] for status in COLOURS})
+        for name, status in self.items():
+            sheets[SHEET_OF.get(name, "others")][status].append(name)
+        return sheets
 
     def _counts(self) -> str:
         counts = collections.Counter(self.values())
@@ -54,8 +55,13 @@ Class = dict[str, Progress | str]  # by learner; a text says why their file coul
 
 def progress() -> Progress:
     """What is passed, failed and not attempted, by the latest answer to each exercise."""
-    path = _own_file()
-    return _statuses(_read(path) if path.exists() else {})
+    return _statuses(_read(_own_file()))
+
+
+def course_exercises() -> dict[str, Any]:
+    from labkit.workshop.checks.catalogue import EXERCISES
+
+    return EXERCISES
 
 
 def save(verdict: Verdict) -> None:
@@ -64,27 +70,30 @@ def save(verdict: Verdict) -> None:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # each open worksheet has a kernel of its own
-            verdicts = _read(path) if path.exists() else {}
+            verdicts = _read(path)
             if verdict.status != "not attempted" or verdict.name not in verdicts:  # a fresh worksheet undoes nothing
                 verdicts[verdict.name] = json.loads(verdict.to_json())
-                draft = path.with_name(f".{FILE}")
-                draft.write_text(json.dumps({"version": VERSION, "verdicts": verdicts}, indent=1))
-                draft.replace(path)
+                with write_atomically(path) as file:
+                    file.write(json.dumps({"version": VERSION, "verdicts": verdicts}, indent=1).encode())
         finally:
             os.close(folder)
     except (OSError, ValueError) as error:
         warn(f"this verdict was not saved. {error}")
 
 
-def read_class(folders: Sequence[Path]) -> Class:
-    folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
-    learners: Class = {}
-    for folder, name in zip(folders, _names(folders)):
+def read_class(paths: Sequence[Path]) -> Class:
+    """Each path is a learner's folder, or their progress file under any name."""
+    learners: dict[Path, Progress | str] = {}
+    for given in paths:
+        path = Path(os.path.abspath(given))
         try:
-            learners[name] = _statuses(_read(_learners_file(folder)))
+            learners[path] = _statuses(_read(_learners_file(path)))
         except (OSError, ValueError) as error:
-            learners[name] = str(error)
-    return learners
+            if path.is_file() and ".json" not in path.name.lower():
+                notice(f"{given} is left out: it is neither a learner's folder nor a {FILE}.")
+            else:
+                learners[path] = str(error)
+    return dict(zip(_names(list(learners)), learners.values()))
 
 
 def class_text(learners: Class) -> str:
@@ -134,8 +143,8 @@ def _learners_file(folder: Path) -> Path:
 def _names(folders: list[Path]) -> list[str]:
     """The part of each path that the others do not have."""
     names = [folder.parts for folder in folders]
-    while min(map(len, names)) > 1 and len(lasts := {parts[-1] for parts in names}) == 1:
-        if len(names) == 1 and not lasts & {FILE, "exercises"}:
+    while len({parts[-1] for parts in names}) == 1 and min(map(len, names)) > 1:
+        if len(names) == 1 and names[0][-1] not in (FILE, "exercises"):
             break
         names = [parts[:-1] for parts in names]
     shared = len(os.path.commonprefix([parts[:-1] for parts in names]))
@@ -143,27 +152,23 @@ def _names(folders: list[Path]) -> list[str]:
 
 
 def _read(path: Path) -> dict[str, dict[str, Any]]:
+    """The saved verdicts by name, which are none if there is no such file."""
+    if not path.exists():
+        return {}
     try:
         content = json.loads(path.read_bytes())
-        if content["version"] == VERSION:
-            if all(verdict["status"] in COLOURS for verdict in content["verdicts"].values()):
-                return content["verdicts"]
-            raise ValueError("a verdict has an unknown status")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        reason = error if isinstance(error, ValueError) else "it is no record of verdicts"
-        raise ValueError(f"{path} is damaged: {reason}. Move it away, and run the worksheets again.") from None
-    raise ValueError(f"{path} has version {content['version']!r}, and this labkit reads {VERSION}. Upgrade labkit.")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}. Move it away, and run the worksheets again.") from None
+    match content:
+        case {"version": 1, "verdicts": dict(verdicts)}:
+            if not all(isinstance(own, dict) and own.get("status") in list(COLOURS) for own in verdicts.values()):
+                raise ValueError(f"{path} is damaged: a verdict has an unknown status. Mend it, or move it away.")
+            return verdicts
+        case {"version": int(version)} if version > VERSION:
+            raise ValueError(f"{path} has version {version}, and this labkit reads {VERSION}. Upgrade labkit.")
+    raise ValueError(f"{path} is no progress file: it holds no verdicts.")
 
 
 def _statuses(verdicts: dict[str, dict[str, Any]]) -> Progress:
-    names = [name for names in _worksheets(verdicts).values() for name in names]
-    return Progress({name: verdicts[name]["status"] if name in verdicts else "not attempted" for name in names})
-
-
-def _worksheets(names: Iterable[str]) -> dict[str, list[str]]:
-    """The course's exercises by worksheet, and then any other of these names."""
-    from labkit.workshop.checks.catalogue import EXERCISES, WORKSHEETS
-
-    sheets = {sheet: [exercise.name for exercise in exercises] for sheet, exercises in WORKSHEETS.items()}
-    others = [name for name in names if name not in EXERCISES]
-    return sheets | {"others": others} if others else sheets
+    saved = {name: verdict["status"] for name, verdict in verdicts.items()}
+    return Progress(dict.fromkeys(course_exercises(), "not attempted") | saved)

@@ -1,12 +1,38 @@
 """Judge what an answer returned by its values, whether it is a tensor, an array, a list or a number."""
 
+import copy
 import dataclasses
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from labkit.common import patches
+from labkit.common.tensors import leaves
+
+
+def copied(inputs: Sequence[tuple]) -> list[tuple]:
+    """The inputs as a rank gets them, but with nothing shared: an oracle may work in place."""
+    locks = {id(item): item for item in leaves(inputs) if type(item).__module__.startswith("multiprocessing")}
+    with (
+        patches.wrap(torch.Tensor, "__deepcopy__", _copy_tensor),
+        patches.wrap(torch.nn.Parameter, "__deepcopy__", _copy_tensor),
+    ):
+        return copy.deepcopy(list(inputs), memo=locks)  # locks and queues cannot be copied
+
+
+def _copy_tensor(copy_leaf: Callable, tensor: torch.Tensor, memo: dict) -> torch.Tensor:
+    """torch refuses to copy what a forward pass made, and drops a parameter's gradient and attributes."""
+    if tensor.is_leaf:
+        twin = copy_leaf(tensor, memo)
+    else:
+        twin = copy.deepcopy(tensor.detach(), memo).requires_grad_()
+    if tensor.is_leaf or tensor.retains_grad:
+        twin.grad = copy.deepcopy(tensor.grad, memo)
+    vars(twin).update(copy.deepcopy(vars(tensor), memo))
+    return twin
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -36,7 +62,12 @@ def same(got: Any, expected: Any) -> bool:
         items = got if isinstance(got, Sequence) else as_array(got)
         has_items = items is not None and getattr(items, "ndim", 1) > 0
         return has_items and len(items) == len(expected) and all(map(same, items, expected))  # type: ignore[arg-type]
-    ours, theirs = as_array(got), as_array(expected)
+    return _same_numbers(got, expected)
+
+
+def _same_numbers(got: Any, expected: Any) -> bool:
+    ours = as_array(got)
+    theirs = as_array(expected)
     if theirs is None:
         return ours is None and np.array_equal(got, expected)
     if ours is None:
@@ -54,7 +85,7 @@ def same(got: Any, expected: Any) -> bool:
 
 
 def difference(got: Any, expected: Any, at: str = "") -> str:
-    """The first way in which they differ, as the end of "rank 0 returned ..."."""
+    """The first way in which they differ, as the end of "rank 0 ended with ..."."""
     if isinstance(got, torch.nn.Module) and isinstance(expected, torch.nn.Module):
         got, expected = got.state_dict(), expected.state_dict()
     keys: Any = ()
@@ -65,10 +96,15 @@ def difference(got: Any, expected: Any, at: str = "") -> str:
     for key in keys:
         if not same(got[key], expected[key]):
             return difference(got[key], expected[key], f"{at}[{key!r}]")
-    ours, theirs, where = as_array(got), as_array(expected), f" at {at}" if at else ""
-    if ours is not None and theirs is not None and ours.shape == theirs.shape and (ours.ndim > 1 or ours.size > 12):
-        return f"values{where} that differ from those of one process by up to {abs(1.0 * ours - theirs).max():.2g}."
-    return f"{shown(got)}{where}, and one process gets {shown(expected)}."
+    ours = as_array(got)
+    theirs = as_array(expected)
+    where = f" at {at}" if at else ""
+    if ours is None or theirs is None or ours.shape != theirs.shape or (ours.ndim < 2 and ours.size <= 12):
+        return f"{shown(got)}{where}, and one process gets {shown(expected)}."
+    factor = abs(ours).sum() / (abs(theirs).sum() or 1)
+    if same(ours, factor * theirs):
+        return f"values{where} that are {factor:.3g} times those of one process."
+    return f"values{where} that differ from those of one process by up to {abs(1.0 * ours - theirs).max():.2g}."
 
 
 def shown(value: Any) -> str:

@@ -9,3 +9,4 @@ WORKSHEETS = {
     "4_scale": scale.EXERCISES,
 }
 EXERCISES = {exercise.name: exercise for exercises in WORKSHEETS.values() for exercise in exercises}
+SHEET_OF = {exercise.name: sheet for sheet, exercises in WORKSHEETS.items() for exercise in exercises}

@@ -4,352 +4,575 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
+from labkit import Exercise
+from labkit.common.tensors import tensors_in
 from labkit.common.words import listed
-from labkit.workshop.attempt import Attempt, call
-from labkit.workshop.exercise import Exercise
+from labkit.workshop.trial import Trial
 from labkit.workshop.values import as_array, same, shown
 
-from .oracles import (
-    Batch,
-    Tensors,
-    added,
-    apart,
-    descend,
-    first_wrong,
-    gradient,
-    grads,
-    mlp,
-    shards,
-    weights,
-    whole,
-)
+from .hints import ASSUMES_TWO, IS_A_SUM, SEND_WAITS, last_calls, mistakes, only_if, scaled, silent_ranks
+from .oracles import OUTPUTS, Batch, Named, Tanh, added, column, descend, gradient, grads, mlp, shards, weights, whole
 
-_EQUAL_SIZES = (
-    "all_gather needs tensors of one size. Gather the lengths first, pad to the longest, and trim afterwards."
-)
-_NO_ROWS = "No rows still have a width: shard.new_empty(0, shard.shape[1])."
-_NO_VALUES = "Every rank must make the same call, even one that has no values."
+
+def _empty_ranks_are_silent(trial: Trial) -> bool:
+    """Whether the ranks that made no call are just those whose last argument is empty."""
+    empty = {rank for rank, own in enumerate(trial.inputs) if not len(own[-1])}
+    return bool(empty) and empty == silent_ranks(trial)
+
+
+def _has_an_empty_rank(trial: Trial) -> bool:
+    """Such a trial comes after one that the answer has passed."""
+    return not all(len(own[-1]) for own in trial.inputs)
+
+
+def _is_reordered(got: Any, expected: Any) -> bool:
+    items = as_array(got)
+    if items is None or items.shape != getattr(as_array(expected), "shape", None) or same(got, expected):
+        return False
+    return all(any(same(item, part) for item in items) for part in expected)
+
+
+# global-mean
 
 
 def _uneven_values(ranks: int) -> list[tuple]:
-    lengths = {2: (2, 60), 3: (50, 0, 7), 4: (0, 3, 1, 9)}[ranks]
+    lengths = {2: (2, 60), 3: (50, 0, 7)}[ranks]
     parts = [torch.rand(length) + 2 * rank - 1 for rank, length in enumerate(lengths)]
-    if ranks == 4:
+    if ranks == 3:
         parts[-1][::4] = 0  # a value like any other
     return [(part,) for part in parts]
 
 
-class _Padding(TorchDispatchMode):
-    """Notes what else is in the tensors that carry this rank's values."""
+def _global_mean(inputs: list[tuple], rank: int, mistake: str = "") -> torch.Tensor:
+    parts = column(inputs, 0)
+    values = torch.cat(parts)
+    means = torch.stack([part.mean() for part in parts])
+    return {
+        "own": means[rank],
+        "means": means.nansum() / len(parts),
+        "nan": means @ torch.tensor([len(part) / len(values) for part in parts]),
+        "sum": values.sum(),
+        "by_ranks": values.sum() / len(parts),
+        "own_count": values.sum() / len(parts[rank]),
+        "no_zeros": values.sum() / values.count_nonzero(),
+        "integers": torch.stack([part.sum().long() for part in parts]).sum() / len(values),
+    }.get(mistake, values.mean())
+
+
+GLOBAL_MEAN = Exercise(
+    "global-mean",
+    _uneven_values,
+    _global_mean,
+    describe=lambda inputs: f"holding {listed(map(len, column(inputs, 0)))} values",
+    parameters="values",
+    budget={"calls": 1, "bytes": 64},
+    hints={
+        **mistakes(
+            _global_mean,
+            own="That is the rank's own mean. Every rank has to hear from the others, as it does in dist.all_reduce.",
+            means="A mean of means gives a short shard too much weight. Add up sums and counts.",
+            nan="The mean of no values is NaN, and NaN times 0 is too. Their sum is 0.",
+            sum="That is the sum of all the values. Divide it by their number.",
+            by_ranks="That is the sum over the number of ranks. Divide it by the number of values.",
+            own_count="That is the whole sum over this rank's count. Add up the counts too.",
+            no_zeros="A zero is a value too. Count with len(values).",
+            integers="A tensor of integers would round the sum, and it has. Use a floating-point one.",
+        ),
+        "deadlock": only_if(_empty_ranks_are_silent, "Every rank must make the same call, even one with no values."),
+        "ZeroDivisionError": only_if(_has_an_empty_rank, "A rank may have no values. Add up the counts, then divide."),
+        "bytes": "Send a sum and a count, not the values themselves.",
+        "calls": "Each call pays the network's delay. Put the sum and the count into one tensor.",
+    },
+)
+
+
+# gather-ragged
+
+_BY_VALUE = "Real values went out with the padding: the data may hold anything. Trim by length, never by value."
+_EQUAL_SIZES = (
+    "all_gather needs tensors of one size. Gather the lengths first, pad to the longest, and trim afterwards."
+)
+
+
+def _ragged_values(ranks: int) -> list[tuple]:
+    lists = {
+        2: [[71, 52], [33, 94, 15, 66, 27]],
+        3: [[7, 0, -1, -100, -(2**63), 2**24 + 1, 2**53 + 1], [], [*range(1, 5_000)]],
+    }[ranks]
+    return [(torch.tensor(own, dtype=torch.int64),) for own in lists]
+
+
+class _Padding(TorchFunctionMode):
+    """Notes what else is in the tensors that carry this rank's values into a collective."""
 
     def __init__(self, values: torch.Tensor) -> None:
         super().__init__()
         self._own = set(values.tolist())
-        self.seen: set[Any] = set()
+        self.seen: set[int] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        for tensor in tree_leaves(args) if op.namespace == "c10d" else ():
-            if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.int32, torch.int64):
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if "distributed" in str(getattr(function, "__module__", "")):
+            for tensor in tensors_in([args, kwargs]):
                 held = set(tensor.flatten().tolist())
-                self.seen |= held - self._own if held >= self._own else set()
-        return op(*args, **kwargs or {})
+                if not tensor.is_floating_point() and held >= self._own:
+                    self.seen |= held - self._own
+        return function(*args, **kwargs or {})
 
 
-def _gather_and_spy(answer: Callable, values: torch.Tensor) -> tuple[Any, set[int]]:
+def _gather_twice(answer: Callable, values: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
+    """The second time, whatever the answer padded with is in the data too, at the end, where padding would be."""
     with _Padding(values) as padding:
-        return answer(values), padding.seen
+        first = answer(values.clone())
+    box = [sorted(padding.seen)[:4]]
+    dist.broadcast_object_list(box, src=0)
+    with_padding = torch.cat([values, values.new_tensor(box[0])])
+    return first, answer(with_padding.clone()), with_padding
 
 
-def _gather_ragged(attempt: Attempt) -> None:
-    padding = sorted(_gather_trial(attempt, [[71, 52], [33, 94, 15, 66, 27]]))[:4]
-    # Whatever the answer padded with is now in the data, and also where padding would be.
-    _gather_trial(attempt, [[5, *padding, 8, 2, *padding], [], [7, 0, -1, -100, -(2**63)], [4, *padding]])
-    _gather_trial(attempt, [[], [2**24 + 1, 2**53 + 1], [*range(5_000)]])
+def _gathered(inputs: list[tuple], rank: int, mistake: str = "") -> torch.Tensor:
+    parts = column(inputs, 0)
+    values = torch.cat(parts)
+    return {
+        "own": parts[rank],
+        "doubles": values.double().long(),
+        "floats": values.float().long(),
+    }.get(mistake, values)
 
 
-def _gather_trial(attempt: Attempt, lists: list[list[int]]) -> set[int]:
-    """Returns what rank 0 padded its values with."""
-    parts = [torch.tensor(own, dtype=torch.int64) for own in lists]
-    expected = torch.cat(parts)
-    values = attempt.run(_gather_and_spy, [(part,) for part in parts], f"holding {shown(parts)}")
-    for rank, (got, _) in enumerate(values):
-        what, array = f"rank {rank} returned {shown(got)}, not {shown(expected)}.", as_array(got)
-        if array is not None and array.dtype.kind == "f":
-            attempt.fail(what, "The integers became floats. Give the padding and the buffers the dtype of `values`.")
-        if same(got, expected):
-            continue
-        if array is not None and array.size == max(map(len, lists)) * len(lists):
-            attempt.fail(what, "The padding is still in it. Cut each part to the length that its rank reported.")
-        if array is not None and array.shape == expected.shape and np.allclose(array, expected.numpy()):
-            attempt.fail(what, "Large integers changed on the way, as they do in floats. Keep the dtype of `values`.")
-        if array is not None and max(map(len, lists)) < array.size < len(expected):
-            hint = "Real values went out with the padding: the data may hold anything. Trim by length, never by value."
-            attempt.fail(what, hint)
-        if array is not None and len(lists[rank]) < array.size < len(expected):
-            attempt.fail(what, "Some values are missing. A part may have any length, so assume no largest one.")
-        attempt.fail(what, "Every rank returns one flat tensor: rank 0's values, then rank 1's, and so on.")
-    return values[0][1]
+def _judge_gathering(trial: Trial) -> None:
+    _name_mistake_in_gathering(trial, column(trial.values, 0), column(trial.inputs, 0))
+    trial.compare(column(trial.values, 0))
+    parts = column(trial.values, 2)
+    _name_mistake_in_gathering(trial, column(trial.values, 1), parts)
+    if not all(same(got, torch.cat(parts)) for got in column(trial.values, 1)):
+        trial.fail(f"a second call, with {shown(parts)}, gave other values than those.")
 
 
-def _ring_gather(attempt: Attempt) -> None:
-    for ranks, shape, dtype in [(2, (3,), torch.float32), (3, (2,), torch.int64), (4, (2, 3), torch.float32)]:
-        parts = [(torch.randint(10, shape) + 10 * (rank + 1)).to(dtype) for rank in range(ranks)]
-        values = attempt.run(call, [(part,) for part in parts], f"holding {shown(parts)}")
-        calls = attempt.calls()
-        if others := sorted(set(calls["op"]) - {"send", "recv", "barrier"}):
-            attempt.fail(f"it called {listed(others)}.", "Build it from send and recv, or isend and irecv, alone.")
-        sends = calls[calls["op"] == "send"]
-        for sender, receiver in zip(sends["rank"], sends["peer"]):
-            if receiver != (sender + 1) % ranks:
-                hint = "In a ring, a rank sends only to rank + 1. Pass on what you received in the last round."
-                attempt.fail(f"rank {sender} sent to rank {receiver}.", hint, timeline=True)
-        if (rank := first_wrong(values, parts)) is not None:
-            got = values[rank]
-            what = f"rank {rank} returned {shown(got)}."
-            if len(sends) < ranks * (ranks - 1):
-                hint = "A tensor moves one rank on in each round, so it takes world_size - 1 rounds to reach them all."
-                attempt.fail(what, hint, timeline=True)
-            if _has_all(got, parts):
-                attempt.fail(what, "All are there, in the wrong order. In round k you get rank - k - 1's, from k = 0.")
-            attempt.fail(what, "Send on the tensor that you last received, and receive each into a buffer of its own.")
-        attempt.limit_bytes((ranks - 1) * parts[0].nbytes, "Send one tensor a round, for world_size - 1 rounds.")
+def _name_mistake_in_gathering(trial: Trial, values: list[Any], parts: list[torch.Tensor]) -> None:
+    array = as_array(values[0])
+    if array is None or array.ndim != 1:
+        return
+    got = array.tolist()
+    expected = torch.cat(parts).tolist()
+    what = f"rank 0 returned {shown(got)}, where the ranks had {shown(parts)}."
+    if got and array.dtype.kind == "f":
+        trial.fail(what, "The integers became floats. Give the padding and the buffers the dtype of `values`.")
+    if got in (expected, parts[0].tolist()) or not got:
+        return
+    longest = max(map(len, parts))
+    if len(got) == longest * len(parts) and got[: len(parts[0])] == parts[0].tolist():
+        trial.fail(what, "The padding is still in it. Cut each part to the length that its rank reported.")
+    cut_at = len(got) - sum(sorted(map(len, parts))[:-1])
+    if got == torch.cat([part[:cut_at] for part in parts]).tolist() and cut_at < longest - 4:
+        trial.fail(what, f"Each part was cut to {cut_at} values. A part may have any length, so assume no largest one.")
+    kept = set(got)
+    if got == [value for value in expected if value in kept] and len(set(expected) - kept) <= 4:
+        trial.fail(what, _BY_VALUE)
 
 
-def _has_all(got: Any, expected: Any) -> bool:
-    items = as_array(got)
-    return items is not None and items.ndim > 0 and all(any(same(item, part) for item in items) for part in expected)
+GATHER_RAGGED = Exercise(
+    "gather-ragged",
+    _ragged_values,
+    _gathered,
+    driver=_gather_twice,
+    judge=_judge_gathering,
+    parameters="values",
+    hints={
+        **mistakes(
+            _gathered,
+            own="Those are the rank's own values. Return what it gathered from all the ranks.",
+            doubles="Large integers changed on the way, as they do in floats. Keep the dtype of `values`.",
+            floats="Large integers changed on the way, as they do in floats. Keep the dtype of `values`.",
+        ),
+        "mismatch": only_if(
+            lambda trial: set(last_calls(trial)) == {"all_gather"} and len(set(last_calls(trial, "size"))) > 1,
+            _EQUAL_SIZES,
+        ),
+        "invalid tensor size": _EQUAL_SIZES,
+    },
+)
 
 
-def _backward_then_average(answer: Callable, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> list[Any]:
-    nn.functional.mse_loss(model(x), y).backward()
+# ring-gather
+
+
+def _ring_inputs(ranks: int) -> list[tuple]:
+    shape, dtype = {2: ((2, 3), torch.float32), 3: ((2,), torch.int64)}[ranks]
+    return [((torch.randint(10, shape) + 10 * (rank + 1)).to(dtype),) for rank in range(ranks)]
+
+
+def _round_the_ring(inputs: list[tuple], rank: int, mistake: str = "") -> list[torch.Tensor]:
+    parts = column(inputs, 0)
+    if mistake == "no_relay":  # the rank before this one sends its own tensor in every round
+        return [parts[rank] if owner == rank else parts[rank - 1] for owner in range(len(parts))]
+    if mistake == "one_buffer":  # which holds what came last
+        return [parts[rank] if owner == rank else parts[(rank + 1) % len(parts)] for owner in range(len(parts))]
+    return parts
+
+
+def _judge_ring(trial: Trial) -> None:
+    others = sorted(set(trial.calls["op"]) - {"send", "recv", "barrier"})
+    if others:
+        trial.fail(f"it called {listed(others)}.", "Build it from sends and receives alone, with batch_isend_irecv.")
+    sends = trial.calls.query("op == 'send'")
+    for sender, receiver in zip(sends["rank"], sends["peer"]):
+        if receiver != (sender + 1) % trial.ranks:
+            hint = "In a ring, a rank sends only to rank + 1. Pass on what you received in the last round."
+            trial.fail(f"rank {sender} sent to rank {receiver}.", hint, timeline=True)
+    for rank, got in enumerate(trial.values):
+        what = f"rank {rank} returned {shown(got)}."
+        if _is_reordered(got, column(trial.before, 0)):
+            trial.fail(what, "All are there, in the wrong order. In round k you get rank - k - 1's, from k = 0.")
+        if 0 < len(sends) < trial.ranks * (trial.ranks - 1) and not same(got, column(trial.before, 0)):
+            hint = "A tensor moves one rank on in each round, so it takes world_size - 1 rounds to reach them all."
+            trial.fail(what, hint, timeline=True)
+    trial.compare()
+
+
+RING_GATHER = Exercise(
+    "ring-gather",
+    _ring_inputs,
+    _round_the_ring,
+    judge=_judge_ring,
+    describe=lambda inputs: f"holding {shown(column(inputs, 0))}",
+    parameters="tensor",
+    budget={"bytes": lambda trial: (trial.ranks - 1) * trial.inputs[0][0].nbytes},
+    hints={
+        **mistakes(
+            _round_the_ring,
+            no_relay="Each rank sent its own tensor in every round. Send on the tensor that you last received.",
+            one_buffer="Each tensor that came in overwrote the one before. Receive each into a buffer of its own.",
+        ),
+        "deadlock": only_if(lambda trial: last_calls(trial) == ["send"] * trial.ranks, SEND_WAITS),
+        "bytes": "Send one tensor a round, for world_size - 1 rounds.",
+    },
+)
+
+
+# average-gradients
+
+
+def _equal_shards(ranks: int) -> list[tuple]:
+    model = mlp(3 + 2 * ranks)
+    model[0].requires_grad_(ranks == 2)
+    return [(model, *batch) for batch in shards([4] * ranks)]
+
+
+def _backward_then_average(answer: Callable, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Named:
+    mse_loss(model(x), y).backward()
     answer(model)
     return grads(model)
 
 
-def _average_gradients(attempt: Attempt) -> None:
-    for ranks, hidden, frozen in [(2, 5, False), (3, 7, True)]:
-        model, batches = mlp(hidden), shards([4] * ranks)
-        model[0].requires_grad_(not frozen)
-        expected = gradient(model, whole(batches))
-        trial = "with the first layer frozen" if frozen else "with a model of two layers"
-        values = attempt.run(_backward_then_average, [(model, *batch) for batch in batches], trial)
-        if (rank := first_wrong(values, expected)) is not None:
-            got = values[rank]
-            what = f"the gradients on rank {rank} {apart(got, expected)}"
-            if same(got, gradient(model, batches[rank])):
-                attempt.fail(what, "They are still the rank's own. torch.cat copies, so copy the result back to .grad.")
-            if same(got, added(expected, times=ranks)):
-                attempt.fail(what, "all_reduce gives the sum. Divide it by the world size.")
-            if [part is None for part in got] != [part is None for part in expected]:
-                attempt.fail(what, "A frozen parameter's .grad must stay None, and every other one must be kept.")
-            attempt.fail(what, "Divide by dist.get_world_size(), keep the gradients' dtype, and put each slice back.")
-        attempt.limit_calls(1, "Do as DDP's buckets do: flatten the gradients into one tensor, and reduce that.")
+def _whole_gradient(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
+    """For ranks that each have a model, x and y."""
+    model = inputs[0][0]
+    batches = [own[1:] for own in inputs]
+    if mistake == "own":
+        return gradient(model, batches[rank])
+    if mistake == "unweighted":
+        return added(*(gradient(model, batch) for batch in batches), times=1 / len(batches))
+    right = gradient(model, whole(batches))
+    if mistake == "zeros":
+        return {name: 0 * p if grad is None else grad for (name, grad), p in zip(right.items(), model.parameters())}
+    return right
 
 
-def _gradients_under_ddp(answer: Callable, model: nn.Module, *args: Any) -> list[Any]:
+AVERAGE_GRADIENTS = Exercise(
+    "average-gradients",
+    _equal_shards,
+    _whole_gradient,
+    driver=_backward_then_average,
+    describe=lambda inputs: "with a model of two layers" if len(inputs) == 2 else "with the first layer frozen",
+    parameters="model",
+    budget={"calls": 1},
+    hints={
+        **mistakes(
+            _whole_gradient,
+            own="They are still the rank's own. torch.cat copies, so copy the result back to .grad.",
+            zeros="A frozen parameter's .grad must stay None, or momentum and weight decay would move it.",
+        ),
+        scaled(_whole_gradient, len): IS_A_SUM,
+        scaled(_whole_gradient, lambda inputs: len(inputs) / 2): ASSUMES_TWO,
+        "NoneType": only_if(
+            lambda trial: trial.ranks == 3, "A frozen parameter has no gradient. Leave out those whose .grad is None."
+        ),
+        "calls": "Do as DDP's buckets do: flatten the gradients into one tensor, and reduce that.",
+    },
+)
+
+
+# uneven-shards
+
+
+def _uneven_shards(ranks: int) -> list[tuple]:
+    model = mlp(6)
+    return [(model, *batch) for batch in shards({2: (2, 14), 3: (9, 1, 4)}[ranks])]
+
+
+def _gradients_under_ddp(answer: Callable, model: nn.Module, *args: Any) -> Named:
     answer(DistributedDataParallel(model), *args)
     return grads(model)
 
 
-def _uneven_shards(attempt: Attempt) -> None:
-    for sizes in [(2, 14), (9, 1, 4)]:
-        model, batches = mlp(5), shards(sizes)
-        expected, own = gradient(model, whole(batches)), [gradient(model, batch) for batch in batches]
-        inputs = [(model, *batch) for batch in batches]
-        values = attempt.run(_gradients_under_ddp, inputs, f"with shards of {listed(sizes)} samples")
-        if (rank := first_wrong(values, expected)) is not None:
-            got = values[rank]
-            what = f"the gradients on rank {rank} {apart(got, expected)}"
-            if same(got, added(*own, times=1 / len(sizes))):
-                attempt.fail(what, "DDP gives each rank an equal say. Weight the loss by the rank's share of samples.")
-            if same(got, added(expected, times=1 / len(sizes))):
-                attempt.fail(what, "They are too small by the world size, since DDP divides by it. Multiply it back.")
-            if same(got, added(expected, times=2)):
-                attempt.fail(what, "They are doubled. DDP divides by the world size, and mse_loss by y.numel().")
-            attempt.fail(what, "all_reduce the number of samples, scale the mean loss, and call backward() on that.")
+UNEVEN_SHARDS = Exercise(
+    "uneven-shards",
+    _uneven_shards,
+    _whole_gradient,
+    driver=_gradients_under_ddp,
+    describe=lambda inputs: f"with shards of {listed(map(len, column(inputs, 1)))} samples",
+    parameters="model, x, y",
+    hints={
+        **mistakes(
+            _whole_gradient,
+            unweighted="DDP gives each rank an equal say. Weight the loss by the rank's share of samples.",
+        ),
+        scaled(_whole_gradient, lambda inputs: 1 / len(inputs)): (
+            "They are too small by the world size, since DDP divides by it. Multiply it back."
+        ),
+        scaled(_whole_gradient, lambda inputs: 2 / len(inputs)): ASSUMES_TWO,
+        scaled(_whole_gradient, lambda inputs: OUTPUTS): (
+            "They are too large by the width of y. mse_loss is a mean over y.numel() elements, not over its rows."
+        ),
+    },
+)
 
 
-def _gradients_and_memory(answer: Callable, model: nn.Module, batches: list[Batch]) -> tuple[list[Any], int, int]:
+# accumulate
+
+
+def _batches_to_accumulate(ranks: int) -> list[tuple]:
+    model = mlp(6)
+    return [(model, shards([4] * {2: 3, 3: 1}[ranks])) for _ in range(ranks)]
+
+
+def _gradients_and_memory(answer: Callable, model: nn.Sequential, batches: list[Batch]) -> tuple[Named, int, int]:
     """With the most rows in one forward pass, and the most graphs that were alive at once."""
-    rows, graphs = [0], [0]
+    rows = [0]
+    graphs = [0]
 
-    def note(_: nn.Module, args: Any, output: torch.Tensor) -> None:
-        rows.append(output.numel() // output.shape[-1])
-        if output.requires_grad:
+    def observe(hidden: torch.Tensor) -> None:
+        rows.append(hidden.numel() // hidden.shape[-1])
+        if hidden.requires_grad:
             graphs.append(graphs[-1] + 1)
-            output.register_hook(lambda _: graphs.append(graphs[-1] - 1))
+            hidden.register_hook(lambda _: graphs.append(graphs[-1] - 1))
 
-    model.register_forward_hook(note)
+    model[1] = Tanh(observe)
     return _gradients_under_ddp(answer, model, batches), max(rows), max(graphs)
 
 
-def _accumulate(attempt: Attempt) -> None:
-    for ranks, count in [(2, 3), (3, 4), (2, 1)]:
-        model, batches = mlp(5), [shards([4] * count) for _ in range(ranks)]
-        expected = gradient(model, whole([batch for own in batches for batch in own]))
-        trial = f"with len(batches) == {count}"
-        values, rows, graphs = zip(*attempt.run(_gradients_and_memory, [(model, own) for own in batches], trial))
-        if max(rows) > 4:
-            hint = "Joined batches need the memory that accumulating is meant to save. Pass one at a time."
-            attempt.fail(f"{max(rows)} rows went through the model at once, and a batch has 4.", hint)
-        if max(graphs) > 1:
-            hint = "A loss keeps its activations until backward(), so summing losses saves no memory. Call it on each."
-            attempt.fail(f"the activations of {max(graphs)} batches were in memory at once.", hint)
-        if (rank := first_wrong(values, expected)) is not None:
-            what = f"the gradients on rank {rank} {apart(values[rank], expected)}"
-            if not same(values[0], values[-1]):
-                hint = "The ranks disagree. The last batch's forward and backward must both be outside no_sync()."
-                attempt.fail(what, hint, timeline=True)
-            if same(values[rank], added(expected, times=count)):
-                attempt.fail(what, "That is the sum over the batches. Divide each loss by len(batches).")
-            attempt.fail(what, "Every batch must count once. Call backward() on each, with no zero_grad() between.")
-        hint = "DDP decides during forward whether to reduce. Put forward and backward in no_sync(), except the last."
-        attempt.limit_calls(1, hint)
+def _accumulated(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
+    model, own = inputs[rank]
+    if mistake.startswith("last"):
+        last = gradient(model, whole(batches[-1] for _, batches in inputs))
+        return added(last, times=1 / len(own) if mistake == "last_divided" else 1)
+    return gradient(model, whole(batch for _, batches in inputs for batch in batches))
 
 
-def _train_both(answer: Callable, value: nn.Module, policy: nn.Module, *args: Any) -> list[Tensors]:
+def _judge_accumulation(trial: Trial) -> None:
+    gradients, rows, graphs = zip(*trial.values)
+    if max(rows) > 4:
+        hint = "Joined batches need the memory that accumulating is meant to save. Pass one at a time."
+        trial.fail(f"{max(rows)} rows went through the model at once, and a batch has 4.", hint)
+    if max(graphs) > 1:
+        hint = "A loss keeps its activations until backward(), so summing losses saves no memory. Call it on each."
+        trial.fail(f"the activations of {max(graphs)} batches were in memory at once.", hint)
+    if not same(gradients[0], gradients[-1]):
+        hint = "They agree only after DDP has averaged them. The last forward and backward must be outside no_sync()."
+        trial.fail("the ranks ended with different gradients.", hint, timeline=True)
+    trial.compare(gradients)
+
+
+_ONLY_THE_LAST = "Only the last batch counts. Call backward() on each, with no zero_grad() between."
+
+ACCUMULATE = Exercise(
+    "accumulate",
+    _batches_to_accumulate,
+    _accumulated,
+    driver=_gradients_and_memory,
+    judge=_judge_accumulation,
+    describe=lambda inputs: f"with len(batches) == {len(inputs[0][1])}",
+    parameters="model, batches",
+    budget={"calls": 1},
+    hints={
+        **mistakes(_accumulated, last=_ONLY_THE_LAST, last_divided=_ONLY_THE_LAST),
+        scaled(_accumulated, lambda inputs: len(inputs[0][1])): (
+            "That is the sum over the batches. Divide each loss by len(batches)."
+        ),
+        scaled(_accumulated, lambda inputs: 1 / len(inputs)): (
+            "They are too small by the world size. DDP divides by it already."
+        ),
+        "calls": only_if(
+            lambda trial: trial.calls["origin"].all(),
+            "DDP decides during forward whether to reduce. Put forward and backward in no_sync(), except the last.",
+        ),
+    },
+)
+
+
+# policy-cadence
+
+
+def _two_networks(ranks: int) -> list[tuple]:
+    steps, every = {2: (7, 3), 3: (3, 1)}[ranks]
+    networks = mlp(4), mlp(64, outputs=3)
+    rounds = [[(x, y, torch.randint(3, (4,))) for x, y in shards([4] * ranks)] for _ in range(steps)]
+    return [(*networks, column(rounds, rank), every) for rank in range(ranks)]
+
+
+def _train_both(answer: Callable, value: nn.Module, policy: nn.Module, *args: Any) -> dict[str, Named]:
     answer(value, policy, *args)
-    return [weights(value), weights(policy)]
+    return {"value": weights(value), "policy": weights(policy)}
 
 
-def _with_momentum(model: nn.Module, batches: list[Batch | None], loss: Callable) -> Tensors:
-    """SGD(lr=0.1, momentum=0.9). None stands for a step with a gradient of zero."""
-    model, velocity = copy.deepcopy(model), added(weights(model), times=0)
+def _with_momentum(model: nn.Module, batches: list[Any], loss: Callable, zero_grad: bool = True) -> Named:
+    """SGD(lr=0.1, momentum=0.9). A batch of None stands for a step with a gradient of zero."""
+    model = copy.deepcopy(model)
+    grad = velocity = added(weights(model), times=0)
     for batch in batches:
-        velocity = added(velocity, times=0.9)
+        grad = added(grad, times=0 if zero_grad else 1)
         if batch:
-            velocity = added(velocity, gradient(model, batch, loss))
+            grad = added(grad, gradient(model, batch, loss))
+        velocity = added(added(velocity, times=0.9), grad)
         descend(model, velocity, 0.1)
     return weights(model)
 
 
-def _policy_cadence(attempt: Attempt) -> None:
-    for ranks, steps, every in [(2, 7, 3), (2, 2, 1), (3, 6, 2)]:
-        value, policy = mlp(4), mlp(64, outputs=3)
-        rounds = [[(x, y, torch.randint(3, (4,))) for x, y in shards([4] * ranks)] for _ in range(steps)]
-        wholes = [whole(batches) for batches in rounds]
-        turns = [(x, actions) if step % every == 0 else None for step, (x, _, actions) in enumerate(wholes)]
-        expected_value = _with_momentum(value, [batch[:2] for batch in wholes], nn.functional.mse_loss)
-        expected_policy = _with_momentum(policy, [*filter(None, turns)], cross_entropy)
-        inputs = [(value, policy, list(own), every) for own in zip(*rounds)]
-        values = attempt.run(_train_both, inputs, f"with {steps} batches and every={every}")
-        if first_wrong(values, values[0]) is not None:
-            hint = "Some gradient was never averaged. Wrap each network in DDP, and call it through its wrapper."
-            attempt.fail("the ranks ended with different weights.", hint)
-        got_value, got_policy = values[0]
-        if not same(got_value, expected_value):
-            hint = "On every batch: zero the value network's gradients, call backward on its loss, and step."
-            attempt.fail(f"the value network's weights {apart(got_value, expected_value)}", hint)
-        if not same(got_policy, expected_policy):
-            what = f"the policy's weights {apart(got_policy, expected_policy)}"
-            if same(got_policy, _with_momentum(policy, [*turns], cross_entropy)):
-                attempt.fail(what, "Momentum moves weights even when the gradient is zero. Skip the step altogether.")
-            attempt.fail(what, "Update the policy on batches 0, every, 2 * every..., from that batch's gradient alone.")
-        value_bytes, policy_bytes = (sum(part.nbytes for part in weights(model)) for model in (value, policy))
-        budget = steps * value_bytes + len(wholes[::every]) * policy_bytes + 500  # and DDP's own bookkeeping
-        hint = "The policy's gradients travel on steps that do not use them. Give it its own wrapper, and skip it then."
-        attempt.limit_bytes(budget, hint, leave_out=("recv", "broadcast"))
+def _both_trained(inputs: list[tuple], rank: int, mistake: str = "") -> dict[str, Named]:
+    value, policy, _, every = inputs[0]
+    wholes = [whole(batches) for batches in zip(*column(inputs, 2))]
+    for_value = [(x, returns) for x, returns, _ in wholes]
+    every_batch = [(x, actions) for x, _, actions in wholes]
+    for_policy = {
+        "never": [],
+        "always": every_batch,
+        "late": every_batch[every - 1 :: every],
+        "zero_steps": [None if step % every else batch for step, batch in enumerate(every_batch)],
+    }.get(mistake, every_batch[::every])
+    return {
+        "value": _with_momentum(value, for_value, mse_loss, mistake not in ("stale_value", "both_stale")),
+        "policy": _with_momentum(policy, for_policy, cross_entropy, mistake not in ("stale_policy", "both_stale")),
+    }
 
 
-def _sharded_lookup(attempt: Attempt) -> None:
-    for lists in [[[7, 2, 9, 2, 4], [0, 5_999, 6]], [[4, 3, 5, 3, 1_000], [], [2, 9, 1, 8]]]:
-        ranks, table = len(lists), torch.randn(6_000, 8)
-        wanted = [torch.tensor(ids, dtype=torch.int64) for ids in lists]
-        inputs = [(table[rank::ranks].clone(), ids) for rank, ids in enumerate(wanted)]
-        for rank, got in enumerate(attempt.run(call, inputs, f"asking for the ids {lists}")):
-            expected = table[wanted[rank]]
-            if same(got, expected):
-                continue
-            what = f"rank {rank} returned {shown(got)}, not {shown(expected)}."
-            if not len(expected):
-                attempt.fail(what, f"This rank asked for no ids. {_NO_ROWS}")
-            if getattr(as_array(got), "shape", None) != expected.shape:
-                attempt.fail(what, "Return one row for each id, repeated ids too.")
-            if _has_all(got, expected):
-                hint = "The rows come back grouped by owner. Undo the sort that grouped the ids."
-                attempt.fail(f"rank {rank} has the right rows in the wrong order.", hint)
-            hint = "Row i is on rank i % world_size, at position i // world_size of its shard. Ask that rank for it."
-            attempt.fail(f"rank {rank} returned rows that it did not ask for.", hint)
-        attempt.limit_bytes(10_000, "The shards must stay where they are. Send ids to their owners, and rows back.")
+def _judge_cadence(trial: Trial) -> None:
+    if not same(trial.values[0], trial.values[-1]):
+        hint = "Some gradient was never averaged. Wrap each network in DDP, and call it through its wrapper."
+        trial.fail("the ranks ended with different weights.", hint)
+    trial.compare()
 
+
+def _bytes_of_used_gradients(trial: Trial) -> int:
+    """With the weights that DDP broadcasts when it wraps a network, and a little for its bookkeeping."""
+    value, policy, batches, every = trial.inputs[0]
+    value_bytes, policy_bytes = (sum(p.nbytes for p in model.parameters()) for model in (value, policy))
+    broadcast = trial.calls.query("op == 'broadcast' and rank == 0")["bytes"].sum()
+    return len(batches) * value_bytes + len(batches[::every]) * policy_bytes + int(broadcast) + 500
+
+
+_CADENCE = "Update it on batches 0, every, 2 * every and so on."
+_ZERO_GRAD = "backward() adds to .grad, so earlier gradients are still in it. Call zero_grad() on"
+
+POLICY_CADENCE = Exercise(
+    "policy-cadence",
+    _two_networks,
+    _both_trained,
+    driver=_train_both,
+    judge=_judge_cadence,
+    describe=lambda inputs: f"with {len(inputs[0][2])} batches and every={inputs[0][3]}",
+    parameters="value, policy, batches, every",
+    budget={"bytes": _bytes_of_used_gradients},
+    hints={
+        **mistakes(
+            _both_trained,
+            never=f"The policy was never updated. {_CADENCE}",
+            always=f"The policy was updated on every batch. {_CADENCE}",
+            late=f"The policy was first updated on batch every - 1. {_CADENCE}",
+            zero_steps="Momentum moves weights even when the gradient is zero. Skip the policy's step altogether.",
+            stale_value=f"{_ZERO_GRAD} the value network's optimizer.",
+            stale_policy=f"{_ZERO_GRAD} the policy's optimizer.",
+            both_stale=f"{_ZERO_GRAD} both optimizers.",
+        ),
+        "ddp": only_if(
+            lambda trial: trial.finding and len(trial.finding.parameters) == 4,
+            "A wrapper expects a gradient for all of its parameters on each step. Use one wrapper per network.",
+        ),
+        "bytes": "The policy's gradients need not travel on steps that do not use them. Give it a wrapper of its own.",
+    },
+)
+
+
+# sharded-lookup
+
+_NO_ROWS = "No rows still have a width: shard.new_empty(0, shard.shape[1])."
+
+
+def _sharded_table(ranks: int) -> list[tuple]:
+    lists = {2: [[7, 2, 9, 2, 4], [0, 5_999, 6]], 3: [[4, 3, 5, 3, 1_000], [], [2, 9, 1, 8]]}[ranks]
+    table = torch.randn(6_000, 8)
+    return [(table[rank::ranks].clone(), torch.tensor(ids, dtype=torch.int64)) for rank, ids in enumerate(lists)]
+
+
+def _looked_up(inputs: list[tuple], rank: int, mistake: str = "") -> torch.Tensor:
+    shard, ids = inputs[rank]
+    if mistake == "own_shard":
+        return shard[ids // len(inputs)]
+    table = torch.stack(column(inputs, 0), dim=1).flatten(0, 1)
+    if mistake == "no_width" and not len(ids):
+        return torch.empty(0)
+    return table[ids.unique() if mistake == "unique" else ids]
+
+
+def _judge_lookup(trial: Trial) -> None:
+    for rank, got in enumerate(trial.values):
+        if _is_reordered(got, _looked_up(list(trial.before), rank)):
+            hint = "They must come in the order of `ids`. Undo the sort that grouped the ids by their owner."
+            trial.fail(f"rank {rank} has the right rows in the wrong order.", hint)
+    trial.compare()
+
+
+SHARDED_LOOKUP = Exercise(
+    "sharded-lookup",
+    _sharded_table,
+    _looked_up,
+    judge=_judge_lookup,
+    describe=lambda inputs: f"asking for the ids {shown(column(inputs, 1))}",
+    parameters="shard, ids",
+    budget={"bytes": 10_000},
+    hints={
+        **mistakes(
+            _looked_up,
+            own_shard="All came from this rank's shard. Row i is on rank i % world_size. Ask that rank for it.",
+            no_width=f"This rank asked for no ids. {_NO_ROWS}",
+            unique="Return one row for each id, repeated ids too.",
+        ),
+        "non-empty": f"A rank may ask for no ids, or be asked for none. {_NO_ROWS}",
+        "tensor of 0 elements": f"-1 cannot stand for the width of an empty tensor. {_NO_ROWS}",
+        "mismatch": only_if(
+            lambda trial: not trial.calls["rank"].duplicated().any() and len(set(last_calls(trial))) == 1,
+            "A rank must know how much each other rank will send it. Exchange the counts first.",
+        ),
+        "deadlock": only_if(
+            _empty_ranks_are_silent, "A rank that wants no rows still owns some. It must make every call too."
+        ),
+        "bytes": "The shards must stay where they are. Send ids to their owners, and rows back.",
+    },
+)
 
 EXERCISES = [
-    Exercise(
-        "global-mean",
-        _uneven_values,
-        lambda inputs, rank: whole(inputs)[0].mean(),
-        ranks=(2, 3, 4),
-        parameters="values",
-        budget={"calls": 1, "bytes": 64},
-        hints={
-            lambda inputs, rank: torch.nan: "The mean of no values is NaN, and NaN times 0 is too. Their sum is 0.",
-            lambda inputs, rank: inputs[rank][0].mean(): (
-                "That is the rank's own mean. Every rank has to hear from the others, as it does in dist.all_reduce."
-            ),
-            lambda inputs, rank: sum(values.mean() for (values,) in inputs) / len(inputs): (
-                "A mean of means gives a short shard too much weight. Add up sums and counts."
-            ),
-            lambda inputs, rank: whole(inputs)[0].sum() / whole(inputs)[0].count_nonzero(): (
-                "A zero is a value too. Count with len(values)."
-            ),
-            "wrong": (
-                "On every rank, return the sum of all the values over their number. all_reduce works in place, and "
-                "a tensor of integers or fp16 would round the sum."
-            ),
-            "deadlock": _NO_VALUES,
-            "mismatch": f"{_NO_VALUES} Its tensor needs the same size and dtype too.",
-            "ZeroDivisionError": "A rank may have no values. Divide only once the counts are added up.",
-            "bytes": "Send a sum and a count, not the values themselves.",
-            "calls": "Each call pays the network's delay. Put the sum and the count into one tensor.",
-        },
-    ),
-    Exercise(
-        "gather-ragged",
-        parameters="values",
-        _examine=_gather_ragged,
-        hints={"mismatch": f"{_EQUAL_SIZES} The dtypes must agree too.", "invalid tensor size": _EQUAL_SIZES},
-    ),
-    Exercise(
-        "ring-gather",
-        parameters="tensor",
-        _examine=_ring_gather,
-        hints={
-            "deadlock": "send waits for its recv, so not all ranks can send first. Use isend, then recv, then wait()."
-        },
-    ),
-    Exercise(
-        "average-gradients",
-        parameters="model",
-        _examine=_average_gradients,
-        hints={"NoneType": "A frozen parameter has no gradient. Leave out those whose .grad is None."},
-    ),
-    Exercise("uneven-shards", parameters="model, x, y", _examine=_uneven_shards),
-    Exercise("accumulate", parameters="model, batches", _examine=_accumulate),
-    Exercise(
-        "policy-cadence",
-        parameters="value, policy, batches, every",
-        _examine=_policy_cadence,
-        hints={
-            "ddp": "A wrapper expects a gradient for all of its parameters on each step. Use one wrapper per network."
-        },
-    ),
-    Exercise(
-        "sharded-lookup",
-        parameters="shard, ids",
-        _examine=_sharded_lookup,
-        hints={
-            "non-empty": f"A rank may ask for no ids, or be asked for none. {_NO_ROWS}",
-            "tensor of 0 elements": f"-1 cannot stand for the width of an empty tensor. {_NO_ROWS}",
-            "mismatch": "A rank must know how much each other rank will send it. Exchange the counts first.",
-            "deadlock": "A rank that wants no rows still owns some. It must make every call that the others make.",
-        },
-    ),
+    GLOBAL_MEAN,
+    GATHER_RAGGED,
+    RING_GATHER,
+    AVERAGE_GRADIENTS,
+    UNEVEN_SHARDS,
+    ACCUMULATE,
+    POLICY_CADENCE,
+    SHARDED_LOOKUP,
 ]

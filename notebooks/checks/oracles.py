@@ -1,4 +1,4 @@
-"""Small models and data, what one process makes of them, and how to compare that with an answer."""
+"""Small models and data, what one process makes of them, and what a driver can observe of an answer."""
 
 import copy
 import random
@@ -10,68 +10,79 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from labkit.workshop.values import same
-
 Batch = tuple[torch.Tensor, ...]
-Tensors = list[torch.Tensor]
+Named = dict[str, Any]  # a tensor for each parameter, or None for a gradient that it does not have
 
-RESEEDED = (
-    "Dropout and augmentation draw from that generator too. After your function, what will they draw on each rank?",
-    "Leave the global generator alone. Draw from one of your own: torch.Generator().manual_seed(...).",
-)
+# Neither a world size nor a number of batches, so that a wrong factor tells which of them it came from.
+OUTPUTS = 5
 
 
-def mlp(hidden: int, outputs: int = 2) -> nn.Sequential:
+def mlp(hidden: int, outputs: int = OUTPUTS) -> nn.Sequential:
     return nn.Sequential(nn.Linear(4, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
 
 
 def shards(sizes: Iterable[int]) -> list[Batch]:
     """Regression data for `mlp`. Each shard has its own mean, so that no rank can stand in for the others."""
-    return [(torch.randn(size, 4) + rank / 2, torch.randn(size, 2) - rank) for rank, size in enumerate(sizes)]
+    return [(torch.randn(size, 4) + rank / 2, torch.randn(size, OUTPUTS) - rank) for rank, size in enumerate(sizes)]
 
 
-def whole(batches: Sequence[Batch]) -> Batch:
+def whole(batches: Iterable[Batch]) -> Batch:
     return tuple(torch.cat(parts) for parts in zip(*batches))
 
 
-def weights(model: nn.Module) -> Tensors:
-    return [parameter.detach().clone() for parameter in model.parameters()]
+def weights(model: nn.Module) -> Named:
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
-def grads(model: nn.Module) -> list[torch.Tensor | None]:
-    return [parameter.grad for parameter in model.parameters()]
+def grads(model: nn.Module) -> Named:
+    return {f"{name}.grad": parameter.grad for name, parameter in model.named_parameters()}
 
 
-def gradient(model: nn.Module, batch: Batch, loss: Callable = nn.functional.mse_loss) -> list[Any]:
-    """With None for a frozen parameter. Leaves the model as it was."""
+def gradient(model: nn.Module, batch: Batch, loss: Callable = nn.functional.mse_loss) -> Named:
+    """Leaves the model as it was."""
     twin = copy.deepcopy(model)
     twin.zero_grad()
     loss(twin(batch[0]), batch[1]).backward()
     return grads(twin)
 
 
-def added(*terms: Sequence[Any], times: float = 1.0) -> list[Any]:
-    return [None if parts[0] is None else sum(parts) * times for parts in zip(*terms)]
+def added(*terms: Named, times: float = 1.0) -> Named:
+    """Parameter by parameter, under the first term's names."""
+    by_parameter = zip(terms[0], zip(*(term.values() for term in terms)))
+    return {name: None if parts[0] is None else sum(parts) * times for name, parts in by_parameter}
 
 
 @torch.no_grad()
-def descend(model: nn.Module, direction: Sequence[Any], lr: float) -> None:
+def descend(model: nn.Module, direction: Named, lr: float) -> None:
     """By hand, because the first use of torch.optim would cost the notebook seconds of imports."""
-    for parameter, part in zip(model.parameters(), direction):
+    for parameter, part in zip(model.parameters(), direction.values()):
         if part is not None:
             parameter.sub_(part, alpha=lr)
 
 
-def first_wrong(values: Sequence[Any], expected: Any) -> int | None:
-    return next((rank for rank, value in enumerate(values) if not same(value, expected)), None)
+def column(rows: Sequence[Sequence[Any]], index: int) -> list[Any]:
+    """One of each rank's arguments, or one part of what each rank's driver returned."""
+    return [row[index] for row in rows]
 
 
-def apart(got: Sequence[Any], expected: Sequence[Any]) -> str:
-    """How two lists of weights or gradients differ, as the end of a sentence."""
-    if [getattr(part, "shape", None) for part in got] != [getattr(part, "shape", None) for part in expected]:
-        return "are not those of one process: some are missing, extra or of another shape."
-    gaps = [(ours - theirs).abs().max() for ours, theirs in zip(got, expected) if theirs is not None]
-    return f"differ from those of one process by up to {torch.stack(gaps).max():.2g}."
+class Tanh(nn.Tanh):
+    """Goes into the middle of an `mlp`. Unlike a hook, it also sees the rows of a direct call of `forward`."""
+
+    def __init__(self, observe: Callable[[torch.Tensor], object]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        output = hidden.tanh()
+        self._observe(output)
+        return output
+
+
+def count_rows(model: nn.Sequential) -> list[int]:
+    """In a rank: a list that gains the number of rows in each forward pass."""
+    rows = [0]
+    model[1] = Tanh(lambda output: rows.append(output.numel() // output.shape[-1]))
+    return rows
 
 
 def seed_own_generators() -> Callable[[], bool]:

@@ -6,93 +6,161 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import mse_loss
 
+from labkit import Exercise
 from labkit.common.words import listed
-from labkit.workshop.attempt import Attempt
-from labkit.workshop.exercise import Exercise
+from labkit.workshop.trial import Trial
 from labkit.workshop.values import as_array, same, shown
 
-from .oracles import (
-    RESEEDED,
-    Tensors,
-    added,
-    apart,
-    first_wrong,
-    gradient,
-    grads,
-    mlp,
-    seed_own_generators,
-    shards,
-    whole,
-)
+from .hints import ASSUMES_TWO, IS_A_SUM, RESEEDED, SEND_WAITS, last_calls, mistakes, only_if, raised_at, scaled
+from .oracles import OUTPUTS, Named, column, count_rows, grads, mlp, seed_own_generators, shards, whole
+
+Tensors = list[torch.Tensor]
+
+
+# shard-rows
 
 
 def _rows_of_epochs(answer: Callable, rows: int) -> tuple[list[Any], bool]:
+    """The last of them is the first epoch again."""
     were_kept = seed_own_generators()
-    epochs = [answer(rows, epoch) for epoch in range(3)]
+    epochs = [answer(rows, epoch) for epoch in (0, 1, 2, 0)]
     return [list(own) if hasattr(own, "__iter__") else own for own in epochs], were_kept()
 
 
-def _shard_rows(attempt: Attempt) -> None:
-    for ranks, rows in [(2, 40), (3, 40), (4, 41)]:
-        values = attempt.run(_rows_of_epochs, [(rows,)] * ranks, f"with {rows=}")
-        epochs = [[_row_numbers(attempt, own[epoch], rows) for own, _ in values] for epoch in range(3)]
-        for epoch, shares in enumerate(epochs):
-            counts, lengths = collections.Counter(row for own in shares for row in own), [*map(len, shares)]
-            if (missed := rows - len(counts)) and counts.total() >= rows:
-                what = f"in epoch {epoch}, no rank got {missed} of the rows, and others were trained on twice."
-                hint = "Slices fit together only if they are cut from one and the same order. Are they?"
-                attempt.fail(what, (hint, "Shuffle with a torch.Generator that every rank seeds alike."))
-            if missed:
-                hint = "Rows that do not divide evenly were dropped. Pad the order with repeats instead."
-                attempt.fail(f"in epoch {epoch}, no rank got {missed} of the rows.", hint)
-            if len(set(lengths)) > 1:
-                hint = "A rank with more steps than the others would hang in DDP. Pad the order with repeats first."
-                attempt.fail(f"the ranks got {listed(lengths)} rows.", hint)
-            if counts.total() >= rows + ranks:
-                hint = "Each rank takes only its share. Repeat no more rows than it takes to make the shares equal."
-                attempt.fail(f"the ranks got {counts.total()} rows between them.", hint)
-        if len({frozenset(shares[0]) for shares in epochs}) < len(epochs):
-            hint = "Shuffle all the rows anew in each epoch, before they are shared out. Let the seed vary with epoch."
-            attempt.fail("rank 0 got the same rows in two epochs.", hint)
-        if not all(were_kept for _, were_kept in values):
-            attempt.fail("the rows are right, but the program's global generator was reseeded.", RESEEDED)
+def _judge_shares(trial: Trial) -> None:
+    (rows,) = trial.inputs[0]
+    by_rank = [[_row_numbers(trial, share, rows) for share in own] for own, _ in trial.values]
+    *epochs, first_again = zip(*by_rank)
+    for epoch, shares in enumerate(epochs):
+        counts = collections.Counter(row for own in shares for row in own)
+        missed = rows - len(counts)
+        what = f"in epoch {epoch}, no rank got {missed} of the rows"
+        if missed and counts.total() > len(counts):
+            hint = "Shares fit together only if every rank has the same order, and takes another part of it. Do they?"
+            stronger = "The order came from the rank's own generator. Use a torch.Generator that all ranks seed alike."
+            is_random = first_again != epochs[0]
+            trial.fail(f"{what}, and others were trained on twice.", (hint, stronger) if is_random else hint)
+        if missed:
+            hint = "Rows that do not divide evenly were dropped. Pad the order with repeats instead."
+            trial.fail(f"{what}.", hint if missed == rows % trial.ranks else None)
+        if len(set(map(len, shares))) > 1:
+            hint = "A rank with more steps than the others would hang in DDP. Pad the order with repeats first."
+            trial.fail(f"the ranks got {listed(map(len, shares))} rows.", hint)
+        if counts.total() >= rows + trial.ranks:
+            hint = "Each rank takes only its share. Repeat no more rows than it takes to make the shares equal."
+            trial.fail(f"the ranks got {counts.total()} rows between them.", hint)
+    if len({frozenset(shares[0]) for shares in epochs}) < len(epochs):
+        hint = "Shuffle all the rows anew in each epoch, before they are shared out. Let the seed vary with epoch."
+        trial.fail("rank 0 got the same rows in two epochs.", hint)
+    if not all(column(trial.values, 1)):
+        trial.fail("the rows are right, but the program's global generator was reseeded.", RESEEDED)
 
 
-def _row_numbers(attempt: Attempt, value: Any, rows: int) -> list[int]:
+def _row_numbers(trial: Trial, value: Any, rows: int) -> list[int]:
     numbers = as_array(value)
     if numbers is None or numbers.ndim != 1 or not set(numbers.tolist()) <= set(range(rows)):
-        attempt.fail(f"it returned {shown(value)}.", "Return this rank's row numbers, each from 0 to rows - 1.")
+        trial.fail(f"it returned {shown(value)}.", "Return this rank's row numbers, each from 0 to rows - 1.")
     return numbers.tolist()
 
 
-def _score_and_count(answer: Callable, model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> tuple[Any, int]:
-    rows = []
-    model.register_forward_pre_hook(lambda _, args: rows.append(args[0].numel() // x.shape[1]))
+SHARD_ROWS = Exercise(
+    "shard-rows",
+    lambda ranks: [({2: 42, 3: 40}[ranks],)] * ranks,
+    driver=_rows_of_epochs,
+    judge=_judge_shares,
+    describe=lambda inputs: f"with rows={inputs[0][0]}",
+    parameters="rows, epoch",
+)
+
+
+# score-once
+
+
+def _validation_set(ranks: int) -> list[tuple]:
+    return [(mlp(6), *whole(shards([1] * {2: 11, 4: 3}[ranks])))] * ranks
+
+
+def _score_and_count(answer: Callable, model: nn.Sequential, x: torch.Tensor, y: torch.Tensor) -> tuple[Any, int]:
+    rows = count_rows(model)
     return answer(model, x, y), sum(rows)
 
 
-def _score_once(attempt: Attempt) -> None:
-    for ranks, rows in [(2, 11), (3, 20), (3, 2)]:
-        model, (x, y) = mlp(5), whole(shards([1] * rows))
-        errors = (model(x) - y).detach().square().mean(dim=1)
-        values = attempt.run(_score_and_count, [(model, x, y)] * ranks, f"with {rows} rows")
-        if (rank := first_wrong([score for score, _ in values], errors.mean())) is not None:
-            got, scored = values[rank][0], sum(count for _, count in values)
-            what = f"rank {rank} returned {shown(got)}, and one process gets {shown(errors.mean())}."
-            if same(got, torch.nan):
-                attempt.fail(what, "A rank with no rows has a mean of NaN. Its sum is 0: add up sums, and divide once.")
-            if scored > rows:
-                hint = f"The ranks scored {scored} rows between them. Where do the extra ones come from?"
-                attempt.fail(what, (hint, "DistributedSampler pads the shares with repeats. Slice the rows yourself."))
-            if scored < rows:
-                attempt.fail(what, f"Only {scored} rows were scored. Shares may differ in length here: drop nothing.")
-            if same(got, errors.mean() * y.shape[1]):
-                attempt.fail(what, "mse_loss is a mean over all the elements of y, not over its rows.")
-            attempt.fail(what, "A mean of means gives a short share too much weight. Add up sums, and divide once.")
-        if (most := max(count for _, count in values)) >= rows // ranks + ranks:
-            hint = "That is right, and no faster than one process. Give each rank its share of the rows."
-            attempt.fail(f"one rank scored {most} rows.", hint)
+def _score(inputs: list[tuple], rank: int, mistake: str = "") -> torch.Tensor:
+    model, x, y = inputs[rank]
+    ranks = len(inputs)
+    errors = (model(x) - y).square().mean(dim=1)
+    shares = [errors[first::ranks] for first in range(ranks)]
+    means = torch.stack([share.mean() for share in shares])
+    return {
+        "padded": torch.cat([errors, errors[: -len(x) % ranks]]).mean(),
+        "dropped": errors[: max(len(x) - len(x) % ranks, 1)].mean(),
+        "own": means[rank],
+        "means": means.nansum() / ranks,
+        "means_of_chunks": torch.stack([chunk.mean() for chunk in errors.chunk(ranks)]).mean(),
+        "nan": means @ torch.tensor([len(share) / len(x) for share in shares]),
+        "sum_of_means": means.nansum(),
+        "sum_of_rows": errors.sum(),
+        "sum": errors.sum() * OUTPUTS,
+        "per_row": errors.mean() * OUTPUTS,
+    }.get(mistake, errors.mean())
+
+
+def _judge_score(trial: Trial) -> None:
+    scores, scored = zip(*trial.values)
+    trial.compare(scores)
+    rows = len(trial.inputs[0][1])
+    if max(scored) >= min(rows // trial.ranks + trial.ranks, rows):
+        hint = "That is right, and no faster than one process. Give each rank its share of the rows."
+        trial.fail(f"one rank scored {max(scored)} of the {rows} rows.", hint)
+    if sum(scored) < rows:
+        hint = "The check counts the rows on their way through the model. Call model(...) on the rank's share."
+        trial.fail(f"the score is right, but only {sum(scored)} of the {rows} rows went through the model.", hint)
+
+
+_MEAN_OF_MEANS = "A mean of means gives a short share too much weight. Add up sums and counts, and divide once."
+_NOT_DIVIDED = "That is a sum of the errors. Divide it by how many there are on all the ranks together."
+
+SCORE_ONCE = Exercise(
+    "score-once",
+    _validation_set,
+    _score,
+    ranks=(2, 4),
+    driver=_score_and_count,
+    judge=_judge_score,
+    describe=lambda inputs: f"with {len(inputs[0][1])} rows",
+    parameters="model, x, y",
+    hints={
+        **mistakes(
+            _score,
+            padded=(
+                "That is the score if the first row counts twice. Where does the extra one come from?",
+                "DistributedSampler pads the shares with repeats. Slice the rows yourself.",
+            ),
+            dropped="The last rows were not scored. Shares may differ in length here: drop nothing.",
+            own="That is the score of this rank's share. Add up the ranks' sums and counts.",
+            means=_MEAN_OF_MEANS,
+            means_of_chunks=_MEAN_OF_MEANS,
+            nan="A rank with no rows has a mean of NaN. Its sum is 0: add up sums, and divide once.",
+            sum_of_means="That is the sum of the ranks' own scores. Add up their errors and counts, and divide once.",
+            sum_of_rows=_NOT_DIVIDED,
+            sum=_NOT_DIVIDED,
+            per_row="mse_loss is a mean over all the elements of y, not over its rows.",
+        ),
+        "deadlock": only_if(
+            lambda trial: trial.ranks == 4 and set(trial.calls["rank"]) == {0, 1, 2},
+            "A rank with no rows must still make every call that the others make.",
+        ),
+        "tuple index": only_if(
+            lambda trial: raised_at(trial, "chunk"),
+            "chunk() may return fewer parts than you ask for. tensor_split() and slices do not.",
+        ),
+    },
+)
+
+
+# average-weights
 
 
 def _local_models(ranks: int) -> list[tuple]:
@@ -103,20 +171,43 @@ def _local_models(ranks: int) -> list[tuple]:
     return [(model,) for model in models]
 
 
-def _state_after(answer: Callable, model: nn.Module) -> dict[str, Any]:
+def _state_after(answer: Callable, model: nn.Module) -> Named:
     parameters = dict(model.named_parameters())  # as the optimizer has them, whatever the answer does to the model
     answer(model)
     return model.state_dict() | {name: parameter.detach() for name, parameter in parameters.items()}
 
 
-def _mean_state(inputs: list[tuple], rank: int, buffers: bool = True, divide: bool = True) -> dict[str, Any]:
-    states, parameters = [model.state_dict() for (model,) in inputs], dict(inputs[0][0].named_parameters())
-    return {
-        name: sum(state[name] for state in states) / (len(states) if divide else 1)
-        if name in parameters or (buffers and own.is_floating_point())
-        else own
-        for name, own in states[rank].items()
-    }
+def _mean_state(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
+    (model,) = inputs[rank]
+    state = model.state_dict()
+    floats = [name for name, tensor in state.items() if tensor.is_floating_point()]
+    names = {"own": [], "no_buffers": list(dict(model.named_parameters()))}.get(mistake, floats)
+    divisor = {"sum": 1, "two": 2}.get(mistake, len(inputs))
+    return state | {name: sum(other.state_dict()[name] for (other,) in inputs) / divisor for name in names}
+
+
+AVERAGE_WEIGHTS = Exercise(
+    "average-weights",
+    _local_models,
+    _mean_state,
+    driver=_state_after,
+    parameters="model",
+    budget={"calls": 1},
+    hints={
+        **mistakes(
+            _mean_state,
+            own="This rank still has its own weights. Every rank needs the mean of all, copied back into its model.",
+            no_buffers="BatchNorm's running statistics are buffers, and model.parameters() leaves them out.",
+            sum=IS_A_SUM,
+            two=ASSUMES_TWO,
+        ),
+        "can't be cast": "num_batches_tracked is an integer, and the same on every rank. Leave it out.",
+        "calls": "On a slow link each call costs a round trip. Flatten all into one tensor, reduce it, and copy back.",
+    },
+)
+
+
+# shard-optimizer
 
 
 def _optimizer_inputs(ranks: int) -> list[tuple]:
@@ -124,48 +215,123 @@ def _optimizer_inputs(ranks: int) -> list[tuple]:
     return [(weights, torch.zeros(24 // ranks), torch.randn(3, 24), 0.1 * ranks) for _ in range(ranks)]
 
 
-def _three_steps(answer: Callable, weights: torch.Tensor, momentum: torch.Tensor, steps: Tensors, lr: float) -> dict:
+def _three_steps(answer: Callable, weights: torch.Tensor, momentum: torch.Tensor, steps: Tensors, lr: float) -> Named:
     for own in steps:
         answer(weights, own.clone(), momentum, lr)
     return {"weights": weights, "momentum": momentum}
 
 
-def _with_momentum(inputs: list[tuple], rank: int, mistake: str = "") -> dict[str, torch.Tensor]:
-    (start, _, _, lr), ranks = inputs[rank], len(inputs)
-    weights, momentum, mine = start.clone(), torch.zeros_like(start), torch.arange(len(start)).chunk(ranks)[rank]
-    total = torch.stack([arguments[2] for arguments in inputs]).sum(dim=0)
-    for step in total if mistake == "sum" else total / ranks:
+def _with_momentum(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
+    start, _, _, lr = inputs[rank]
+    mine = torch.arange(len(start)).chunk(len(inputs))[rank]
+    weights = start.clone()
+    momentum = torch.zeros_like(start)
+    for total in sum(column(inputs, 2)):
+        step = total / {"sum": 1, "two": 2}.get(mistake, len(inputs))
         momentum = step if mistake == "forgets" else 0.9 * momentum + step
         weights -= lr * momentum
-    if mistake == "no gather":
-        weights = start.index_copy(0, mine, weights[mine])
+    weights = {"no_gather": start.index_copy(0, mine, weights[mine]), "unchanged": start}.get(mistake, weights)
     return {"weights": weights, "momentum": 0 * momentum[mine] if mistake == "forgets" else momentum[mine]}
 
 
+SHARD_OPTIMIZER = Exercise(
+    "shard-optimizer",
+    _optimizer_inputs,
+    _with_momentum,
+    driver=_three_steps,
+    describe=lambda inputs: "taking 3 steps",
+    parameters="weights, grad, momentum, lr",
+    budget={"calls": 6},
+    hints={
+        **mistakes(
+            _with_momentum,
+            sum="That is the step for the sum of the gradients. Divide it by the world size.",
+            two=ASSUMES_TWO,
+            forgets="`momentum = ...` makes a new tensor, and the next step starts from zero. Update it in place.",
+            no_gather="Only this rank's slice of the weights moved. Gather the others' slices into `weights` itself.",
+            unchanged="The momentum is right, and no weight moved. Write the new ones into `weights` itself.",
+        ),
+        "calls": "Each of the three steps needs two calls: one to reduce, and one to gather.",
+    },
+)
+
+
+# clip-shards
+
+_ZERO_NORM = "The norm may be zero. Divide by it only if it is over the limit, or add 1e-6 to it as torch does."
+
+
 def _gradient_shards(ranks: int) -> list[tuple]:
-    """On 2 ranks each is over the limit, on 3 only the whole is, and on 4 nothing is. On 1 it is all zero."""
-    if ranks == 1:
-        return [([torch.zeros(3), torch.zeros(2, 4)], 1.0)]
+    """Each rank has some cases, which are its pieces and a limit. The answer is called once for each."""
     pieces = [[torch.randn(3 + rank) * (rank + 1), torch.randn(2, 4)] for rank in range(ranks)]
     norms = torch.stack([nn.utils.parameters_to_vector(own).norm() for own in pieces])
-    max_norm = {2: norms.min() / 2, 3: (norms.max() + norms.norm()) / 2, 4: norms.norm() * 1.2}[ranks]
-    return [(own, max_norm.item()) for own in pieces]
+    limits = {
+        2: {"all are over the limit": norms.min() / 2, "the whole is within the limit": norms.norm() * 1.2},
+        3: {"only the whole is over": (norms.max() + norms.norm()) / 2, "some are over": norms.mean()},
+    }[ranks]
+    inputs = []
+    for own in pieces:
+        cases = {name: ([piece.clone() for piece in own], limit.item()) for name, limit in limits.items()}
+        if ranks == 3:
+            cases["all are zero"] = [torch.zeros(3), torch.zeros(2, 4)], 1.0
+        inputs.append((cases,))
+    return inputs
 
 
-def _pieces_after(answer: Callable, pieces: Tensors, max_norm: float) -> Tensors:
-    answer(list(pieces), max_norm)
-    return pieces
+def _pieces_after(answer: Callable, cases: dict[str, tuple]) -> dict[str, Tensors]:
+    for pieces, max_norm in cases.values():
+        answer(list(pieces), max_norm)
+    return {name: pieces for name, (pieces, _) in cases.items()}
 
 
-def _clipped(total: Callable[[torch.Tensor, int], torch.Tensor], most: float = 1.0) -> Callable:
-    """An oracle that clips by `total(each rank's norm, rank)`."""
+def _clipped(inputs: list[tuple], rank: int, mistake: str = "") -> dict[str, Tensors]:
+    clipped = {}
+    for name, (pieces, max_norm) in inputs[rank][0].items():
+        norms = torch.stack([nn.utils.parameters_to_vector(cases[name][0]).norm() for (cases,) in inputs])
+        norm = {"own": norms[rank], "added": norms.sum(), "squared": norms.norm() ** 2}.get(mistake, norms.norm())
+        factor = {
+            "nothing": 1,
+            "scales_up": max_norm / (norm + 1e-6),
+            "nan": norm.clamp(max=max_norm) / norm,
+        }.get(mistake, (max_norm / norm).clamp(max=1))
+        clipped[name] = [piece * factor for piece in pieces]
+    return clipped
 
-    def oracle(inputs: list[tuple], rank: int) -> Tensors:
-        norms = torch.stack([nn.utils.parameters_to_vector(own).norm() for own, _ in inputs])
-        pieces, max_norm = inputs[rank]
-        return [piece * (max_norm / total(norms, rank)).clamp(max=most) for piece in pieces]
 
-    return oracle
+def _case_count(trial: Trial) -> int:
+    return len(trial.inputs[0][0])
+
+
+CLIP_SHARDS = Exercise(
+    "clip-shards",
+    _gradient_shards,
+    _clipped,
+    driver=_pieces_after,
+    describe=lambda inputs: f"clipping {len(inputs[0][0])} gradients",
+    parameters="grads, max_norm",
+    budget={"calls": _case_count, "bytes": lambda trial: 64 * _case_count(trial)},
+    hints={
+        **mistakes(
+            _clipped,
+            nothing="Nothing was clipped. Go by the whole gradient, and scale in place.",
+            own=(
+                "Each rank scaled by a different factor, which turns the gradient. Whose norm did it use?",
+                "The norm is that of the whole gradient. Add up the ranks' squared norms, and then take the root.",
+            ),
+            added="Norms do not add up. Their squares do.",
+            squared="That went by the sum of the squares. Take its root.",
+            scales_up="A gradient that is within the limit must stay as it is. Never scale by more than 1.",
+            nan=_ZERO_NORM,
+        ),
+        "ZeroDivisionError": only_if(lambda trial: trial.ranks == 3, _ZERO_NORM),
+        "deadlock": "Only the whole norm can say whether to clip, so every rank must make the call, every time.",
+        "bytes": "The gradients must stay where they are. One number from each rank is enough.",
+        "calls": "Add up this rank's squares first, and reduce that one number.",
+    },
+)
+
+
+# split-mlp
 
 
 def _mlp_shards(ranks: int) -> list[tuple]:
@@ -174,174 +340,131 @@ def _mlp_shards(ranks: int) -> list[tuple]:
     return [(x, *(part.contiguous().clone() for part in own), down_bias) for own in parts]
 
 
-def _output_of_unchanged(answer: Callable, *tensors: torch.Tensor) -> Any:
+def _output_of_unchanged(answer: Callable, *tensors: torch.Tensor) -> tuple[Any, bool]:
     before = [tensor.clone() for tensor in tensors]
-    output = answer(*tensors)
-    if not same(tensors, before):
-        raise ValueError("The function changed its arguments.")
-    return output
+    return answer(*tensors), same(tensors, before)
 
 
-def _mlp_output(inputs: list[tuple], biases: int = 1) -> torch.Tensor:
-    x, ups, up_biases, downs, down_bias = zip(*inputs)
-    hidden = (x[0] @ torch.cat(ups).T + torch.cat(up_biases)).relu()
-    return hidden @ torch.cat(downs, dim=1).T + biases * down_bias[0]
+def _mlp_output(inputs: list[tuple], rank: int, mistake: str = "") -> torch.Tensor:
+    x, ups, up_biases, downs, down_biases = zip(*([inputs[rank]] if mistake == "own" else inputs))
+    hidden = x[0] @ torch.cat(ups).T + torch.cat(up_biases)
+    output = (hidden if mistake == "no_relu" else hidden.relu()) @ torch.cat(downs, dim=1).T
+    if mistake == "mean":
+        output /= len(inputs)
+    return output + {"bias_on_each": len(inputs), "no_bias": 0}.get(mistake, 1) * down_biases[0]
 
 
-def _stage_gradients(answer: Callable, stage: nn.Module, xs: Tensors, ys: Tensors) -> tuple[list[Any], int]:
-    rows = [0]
-    stage.register_forward_pre_hook(lambda _, args: rows.append(args[0].numel() // 4))
+def _judge_output(trial: Trial) -> None:
+    outputs, are_unchanged = zip(*trial.values)
+    if not all(are_unchanged):
+        hint = "The next call needs the same weights. Make a new tensor, not an in-place edit."
+        trial.fail("the function changed its arguments.", hint)
+    trial.compare(outputs)
+
+
+SPLIT_MLP = Exercise(
+    "split-mlp",
+    _mlp_shards,
+    _mlp_output,
+    driver=_output_of_unchanged,
+    judge=_judge_output,
+    parameters="x, up, up_bias, down, down_bias",
+    budget={"calls": 1, "bytes": 60},
+    hints={
+        **mistakes(
+            _mlp_output,
+            bias_on_each="Every rank added down_bias before the sum, so it counts once for each. Add it once.",
+            no_bias="down_bias is missing from the output.",
+            no_relu="The ReLU is missing.",
+            own="That is the part from this rank's hidden units. The output is the sum of all the parts.",
+            mean="The parts were averaged. The output is their sum: it is no mean.",
+        ),
+        "bytes": "The hidden units never need to meet. Reduce only the output.",
+        "calls": "ReLU works unit by unit, so nothing has to travel between the layers.",
+    },
+)
+
+
+# pipeline-send
+
+
+def _stages(ranks: int) -> list[tuple]:
+    count = {2: 3, 3: 2}[ranks]
+    xs = [torch.randn(6, 4) for _ in range(count)]
+    ys = [torch.randn(6, 4) for _ in range(count)]
+    return [(mlp(5, outputs=4), xs, ys) for _ in range(ranks)]
+
+
+def _stage_gradients(answer: Callable, stage: nn.Sequential, xs: Tensors, ys: Tensors) -> tuple[Named, int]:
+    rows = count_rows(stage)
     answer(stage, xs, ys)
     return grads(stage), max(rows)
 
 
-def _pipeline_send(attempt: Attempt) -> None:
-    for ranks, count in [(2, 3), (3, 2), (4, 1)]:
-        stages = [mlp(5, outputs=4) for _ in range(ranks)]
-        xs, ys = ([torch.randn(6, 4) for _ in range(count)] for _ in range(2))
-        model, trial = nn.Sequential(*stages), f"with len(xs) == {count}"
-        flat = gradient(model, (torch.cat(xs), torch.cat(ys)))
-        values = attempt.run(_stage_gradients, [(stage, xs, ys) for stage in stages], trial)
-        calls = attempt.calls()
-        if others := sorted(set(calls["op"]) - {"send", "recv", "barrier"}):
-            attempt.fail(f"it called {listed(others)}.", "A stage talks only to its neighbours: use send and recv.")
-        if max(rows for _, rows in values) > len(xs[0]):
-            hint = "Stages overlap only while they work on different micro-batches. Pass one at a time."
-            attempt.fail("the micro-batches went through a stage joined together.", hint)
-        for rank, (got, _) in reversed(list(enumerate(values))):  # a mistake spreads towards the first stage
-            expected = flat[4 * rank : 4 * rank + 4]
-            what = f"the gradients on rank {rank} {apart(got, expected)}"
-            if all(part is None for part in got):
-                hint = "Autograd stops at a recv. Send the input's .grad back, and call output.backward(that) there."
-                attempt.fail(f"the stage on rank {rank} has no gradients.", hint)
-            if count > 1 and same(got, added(expected, times=count)):
-                attempt.fail(what, "That is the sum over the micro-batches. Divide each loss by len(xs).")
-            if count > 1 and same(got, added(expected, times=1 / count)):
-                attempt.fail(what, "They were divided by len(xs) twice. Divide the loss, and nothing else.")
-            if not same(got, expected):
-                if got[0] is not None and same(got, added(expected, times=got[0].norm() / expected[0].norm())):
-                    attempt.fail(what, "Only their scale is wrong. Divide each mean loss by len(xs), and nothing else.")
-                hint = "Pair each gradient with its own micro-batch, and receive each input into a tensor of its own."
-                attempt.fail(what, hint)
-        attempt.limit_bytes(2 * count * xs[0].nbytes + 256, "Send one activation on and one gradient back, no more.")
+def _gradients_of_stage(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
+    stage, xs, ys = inputs[rank]
+    model = nn.Sequential(*column(inputs, 0))
+    if mistake == "last_only":
+        (mse_loss(model(xs[-1]), ys[-1]) / len(xs)).backward()
+    elif mistake == "no_way_back":
+        mse_loss(model[-1](model[:-1](torch.cat(xs)).detach()), torch.cat(ys)).backward()
+    elif mistake == "reversed":
+        outputs = [model[:-1](x) for x in xs]
+        received = [output.detach().requires_grad_() for output in outputs]
+        mse_loss(model[-1](torch.cat(received)), torch.cat(ys)).backward()
+        torch.autograd.backward(outputs, [x.grad for x in reversed(received)])  # type: ignore[misc]
+    else:
+        mse_loss(model(torch.cat(xs)), torch.cat(ys)).backward()
+    return grads(stage)
 
 
-_ONE_BUCKET = "Flatten all of them into one tensor, reduce that, and copy the slices back."
-_ZERO_NORM = "The norm may be zero. Divide by it only if it is over the limit, or add 1e-6 to it as torch does."
-_WHOLE_NORM = "The norm is that of the whole gradient. Add up the ranks' squared norms, and then take the root."
+def _judge_pipeline(trial: Trial) -> None:
+    gradients, rows = zip(*trial.values)
+    others = sorted(set(trial.calls["op"]) - {"send", "recv", "barrier"})
+    if others:
+        trial.fail(f"it called {listed(others)}.", "A stage talks only to its neighbours: use send and recv.")
+    if max(rows) > len(trial.inputs[0][1][0]):
+        hint = "Stages overlap only while they work on different micro-batches. Pass one at a time."
+        trial.fail("the micro-batches went through a stage joined together.", hint)
+    trial.compare(gradients)
 
-EXERCISES = [
-    Exercise("shard-rows", parameters="rows, epoch", _examine=_shard_rows),
-    Exercise(
-        "score-once",
-        parameters="model, x, y",
-        hints={
-            "deadlock": "A rank with no rows must still make every call that the others make.",
-            "tuple index": "chunk() may return fewer parts than you ask for. tensor_split() and slices do not.",
-        },
-        _examine=_score_once,
-    ),
-    Exercise(
-        "average-weights",
-        _local_models,
-        _mean_state,
-        driver=_state_after,
-        parameters="model",
-        budget={"calls": 1},
-        hints={
-            lambda inputs, rank: inputs[rank][0].state_dict(): (
-                "This rank still has its own weights. Every rank needs the mean of all, copied back into its model."
-            ),
-            lambda inputs, rank: _mean_state(inputs, rank, buffers=False): (
-                "BatchNorm's running statistics are buffers, and model.parameters() leaves them out."
-            ),
-            lambda inputs, rank: _mean_state(inputs, rank, divide=False): (
-                "all_reduce gives the sum. Divide it by the world size."
-            ),
-            "wrong": "Write the mean into each parameter and each floating-point buffer, in place.",
-            "can't be cast": "num_batches_tracked is an integer, and the same on every rank. Leave it out.",
-            "calls": f"On a slow link each call costs a round trip. {_ONE_BUCKET}",
-        },
-    ),
-    Exercise(
-        "shard-optimizer",
-        _optimizer_inputs,
-        _with_momentum,
-        ranks=(2, 3, 4),
-        driver=_three_steps,
-        parameters="weights, grad, momentum, lr",
-        budget={"calls": 6},
-        hints={
-            lambda inputs, rank: _with_momentum(inputs, rank, "sum"): (
-                "That is the step for the sum of the gradients. Divide it by the world size."
-            ),
-            lambda inputs, rank: _with_momentum(inputs, rank, "forgets"): (
-                "`momentum = ...` makes a new tensor, and the next step starts from zero again. Update it in place."
-            ),
-            lambda inputs, rank: _with_momentum(inputs, rank, "no gather"): (
-                "Only this rank's slice of the weights moved. Gather the others' slices into `weights` itself."
-            ),
-            "wrong": (
-                "Average the gradients, step this rank's slice in place by the two formulas as they are written, "
-                "and gather all the slices into weights."
-            ),
-            "calls": "The check takes three steps, and each needs two calls: one to reduce, and one to gather.",
-        },
-    ),
-    Exercise(
-        "clip-shards",
-        _gradient_shards,
-        _clipped(lambda norms, rank: norms.norm()),
-        ranks=(2, 3, 4, 1),
-        driver=_pieces_after,
-        parameters="grads, max_norm",
-        budget={"calls": 1, "bytes": 64},
-        hints={
-            lambda inputs, rank: inputs[rank][0]: "Nothing was clipped. Go by the whole gradient, and scale in place.",
-            _clipped(lambda norms, rank: norms[rank]): (
-                "Each rank scaled by a different factor, which turns the gradient. Whose norm did it use?",
-                _WHOLE_NORM,
-            ),
-            _clipped(lambda norms, rank: norms.sum()): "Norms do not add up. Their squares do.",
-            lambda inputs, rank: [piece * torch.nan for piece in inputs[rank][0]]: _ZERO_NORM,
-            _clipped(lambda norms, rank: norms.norm(), most=torch.inf): (
-                "A gradient that is within the limit must stay as it is. Never scale by more than 1."
-            ),
-            "wrong": _WHOLE_NORM,
-            "ZeroDivisionError": _ZERO_NORM,
-            "deadlock": "Only the whole norm can say whether to clip, so every rank must make the call, every time.",
-            "bytes": "The gradients must stay where they are. One number from each rank is enough.",
-            "calls": "Add up this rank's squares first, and reduce that one number.",
-        },
-    ),
-    Exercise(
-        "split-mlp",
-        _mlp_shards,
-        lambda inputs, rank: _mlp_output(inputs),
-        driver=_output_of_unchanged,
-        parameters="x, up, up_bias, down, down_bias",
-        budget={"calls": 1, "bytes": 60},
-        hints={
-            lambda inputs, rank: _mlp_output(inputs, biases=len(inputs)): (
-                "Every rank added down_bias before the sum, so it counts once for each. Add it once."
-            ),
-            lambda inputs, rank: _mlp_output(inputs, biases=0): "down_bias is missing from the output.",
-            lambda inputs, rank: _mlp_output([inputs[rank]]): (
-                "That is the part from this rank's hidden units. The output is the sum of all the parts."
-            ),
-            "wrong": "Take each rank's hidden units through ReLU and `down`. Every rank needs the sum: it is no mean.",
-            "changed its arguments": "The next call needs the same weights. Make a new tensor, not an in-place edit.",
-            "bytes": "The hidden units never need to meet. Reduce only the output.",
-            "calls": "ReLU works unit by unit, so nothing has to travel between the layers.",
-        },
-    ),
-    Exercise(
-        "pipeline-send",
-        parameters="stage, xs, ys",
-        hints={
-            "deadlock": "send waits for its recv. Do neighbours make their calls in the same order?",
-            "NoneType": "A received tensor gets a .grad only if you call requires_grad_() on it before using it.",
-        },
-        _examine=_pipeline_send,
-    ),
-]
+
+def _micro_batches(inputs: Any) -> int:
+    return len(inputs[0][1])
+
+
+PIPELINE_SEND = Exercise(
+    "pipeline-send",
+    _stages,
+    _gradients_of_stage,
+    driver=_stage_gradients,
+    judge=_judge_pipeline,
+    describe=lambda inputs: f"with len(xs) == {_micro_batches(inputs)}",
+    parameters="stage, xs, ys",
+    budget={"bytes": lambda trial: 2 * sum(x.nbytes for x in trial.inputs[0][1]) + 256},
+    hints={
+        **mistakes(
+            _gradients_of_stage,
+            last_only="Only the last micro-batch counts. Let the gradients add up, with no zero_grad() between them.",
+            no_way_back="Autograd stops at a recv. Send the input's .grad back, and call output.backward(that) there.",
+            reversed="The gradients come back in the other order. Pair each with its own micro-batch.",
+        ),
+        scaled(_gradients_of_stage, _micro_batches): (
+            "That is the sum over the micro-batches. Divide each loss by len(xs)."
+        ),
+        scaled(_gradients_of_stage, lambda inputs: 1 / _micro_batches(inputs)): (
+            "They were divided by len(xs) twice. Divide the loss, and nothing else."
+        ),
+        scaled(_gradients_of_stage, lambda inputs: _micro_batches(inputs) / len(inputs)): (
+            "Only their scale is wrong: they were divided by the world size, and not by len(xs)."
+        ),
+        "deadlock": only_if(lambda trial: last_calls(trial) == ["send"] * trial.ranks, SEND_WAITS),
+        "NoneType": only_if(
+            lambda trial: raised_at(trial, ".grad"),
+            ".grad is None until backward() reaches a tensor, which for a received one needs requires_grad_() first.",
+        ),
+        "bytes": "Send one activation on and one gradient back, no more.",
+    },
+)
+
+EXERCISES = [SHARD_ROWS, SCORE_ONCE, AVERAGE_WEIGHTS, SHARD_OPTIMIZER, CLIP_SHARDS, SPLIT_MLP, PIPELINE_SEND]

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from labkit.common.tensors import tensors_in
 
 Order = Literal["in step", "rank 0 ahead", "rank 0 behind"]
 _NOBODY = -1
@@ -173,7 +174,7 @@ class _Operations(TorchDispatchMode):
         seat, outcome = self._seat, self._seat.outcome
         if op.namespace != "c10d":
             value = op(*args, **kwargs or {})
-            made = [tensor.numel() for tensor in tree_leaves(value) if self._is_private(tensor)]
+            made = [tensor.numel() for tensor in tensors_in(value) if self._is_private(tensor)]
             outcome.largest_tensor = max([outcome.largest_tensor, *made])
             return value
         if "barrier" not in op.name():

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import labkit
-from labkit.workshop import attempt
+from labkit.workshop import trial
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each rank would import pytest
 
@@ -29,7 +29,7 @@ def global_mean(values):
 def test_a_pass_is_true_and_says_what_was_tried():
     verdict = labkit.check("global-mean", global_mean)
     assert verdict and verdict.passed and (verdict.status, verdict.hint, verdict.finding) == ("passed", "", None)
-    assert str(verdict).startswith("global-mean: passed. Right in 3 trials, on 2, 3 and 4 ranks.")
+    assert str(verdict).startswith("global-mean: passed. Right in 2 trials, on 2 and 3 ranks.")
 
 
 def test_checking_leaves_the_notebooks_random_numbers_alone_and_works_under_no_grad():
@@ -98,7 +98,7 @@ def waits_for_its_own_lock(values):
 
 @pytest.mark.parametrize("fn", [spins, waits_for_its_own_lock])
 def test_a_hang_ends_with_the_line_that_each_rank_is_at(fn, monkeypatch):
-    monkeypatch.setattr(attempt, "TIME_LIMIT", 0.5)
+    monkeypatch.setattr(trial, "TIME_LIMIT", 0.5)
     verdict = labkit.check("global-mean", fn)
     assert verdict.finding.kind == "timeout" and "never ends" in verdict.hint
     assert [(site.rank, site.filename) for site in verdict.finding.sites] == [(0, __file__), (1, __file__)]
@@ -153,6 +153,8 @@ def test_a_verdict_as_json():
     verdict = labkit.check("global-mean", raises_markup)
     saved = json.loads(verdict.to_json())
     assert [saved[key] for key in ("version", "name", "status", "hint")] == [1, "global-mean", "failed", verdict.hint]
+    assert list(saved["finding"]) == ["kind", "summary", "details", "sites"]
+    assert list(saved["finding"]["sites"][0]) == ["rank", "filename", "lineno", "doing", "location", "source"]
     assert saved["finding"]["kind"] == "error" and saved["finding"]["sites"][0]["filename"] == __file__
     assert json.loads(labkit.check("global-mean", global_mean).to_json())["finding"] is None
 
@@ -218,6 +220,54 @@ def test_an_exercise_may_hand_out_shared_memory_and_a_lock():
     assert labkit.check(labkit.Exercise("count", inputs, lambda inputs, rank: inputs[0][0] + len(inputs)), count)
 
 
+def test_the_oracle_sees_the_gradients_and_forward_passes_that_the_ranks_see():
+    def inputs(ranks):
+        models = [torch.nn.Linear(3, 1) for _ in range(ranks)]
+        for model in models:
+            model.weight.step_size = 0.5
+            model.last_output = model(torch.randn(4, 3))
+            model.last_output.sum().backward()
+        return [(model, model(torch.randn(2, 3))) for model in models]
+
+    def seen(model, output):
+        grad = model.weight.grad * model.weight.step_size
+        return [grad, model.last_output.detach(), output.detach(), output.requires_grad]
+
+    exercise = labkit.Exercise("seen", inputs, lambda inputs, rank: seen(*inputs[rank]), ranks=[2])
+    assert labkit.check(exercise, seen)
+    assert not labkit.check(exercise, lambda model, output: seen(model.weight.grad.zero_() is None or model, output))
+
+
+def test_a_known_mistake_must_match_on_every_rank_and_alone():
+    def verdict(**hints):
+        oracles = {(lambda inputs, rank, value=value: value[rank]): hint for hint, value in hints.items()}
+        return labkit.check(global_max(ranks=[2], hints=oracles), lambda values: dist.get_rank())
+
+    assert verdict(first_only=[0, 7], both=[0, 1]).hint == "both"
+    assert verdict(one=[0, 1], other=[0, 1]).hint == verdict(first_only=[0, 7]).hint == trial.UNKNOWN_MISTAKE
+
+
+def test_a_judge_sees_the_shared_inputs_and_the_calls_and_a_hint_may_look_at_the_trial():
+    def judge(trial):
+        if len(trial.calls):
+            trial.fail(f"it called {trial.calls['op'].iloc[0]}.", ("gentle", "strong"))
+        trial.compare([trial.inputs[0][0] - trial.before[0][0]])
+
+    exercise = labkit.Exercise(
+        "mark",
+        lambda ranks: [(torch.ones(ranks).share_memory_(),)] * ranks,
+        lambda inputs, rank: torch.ones(len(inputs)),
+        ranks=[2],
+        judge=judge,
+        describe=lambda inputs: "with a shared tensor",
+        hints={"error": lambda trial: f"{trial.finding.kind} on {trial.ranks}"},
+    )
+    assert labkit.check(exercise, lambda marks: marks[dist.get_rank()].add_(1))
+    waits = labkit.check(exercise, lambda marks: dist.barrier())
+    assert (waits.message, waits.stronger_hint) == ("On 2 ranks, with a shared tensor: it called barrier.", "strong")
+    assert labkit.check(exercise, lambda marks: marks[2]).hint == "error on 2"
+
+
 def test_an_oracle_that_works_in_place_does_not_do_the_learners_work():
     def driver(answer, values):
         answer(values)
@@ -245,11 +295,12 @@ def test_a_mistake_in_an_exercise_is_raised_and_not_blamed_on_the_learner(change
         labkit.check(global_max(**changes), global_mean)
 
 
-def test_the_guides_example_passes():
+def test_the_guides_examples_pass():
     guide = (Path(__file__).parents[2] / "docs/workshop.md").read_text()
-    example = next(block for block in guide.split("```python")[1:] if "labkit.Exercise(" in block).split("```")[0]
-    exec(example, {"__name__": "__main__"})
-    assert labkit.progress()["global-max"] == "passed"
+    variables = {"__name__": "__main__"}
+    for block in guide.split("```python")[1:]:
+        exec(block.split("```")[0], variables)
+    assert [labkit.progress()[name] for name in ("global-mean", "global-max", "halve-shared")] == ["passed"] * 3
 
 
 def test_importing_labkit_loads_no_exercises_pandas_or_matplotlib():

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 from labkit.workshop.checks.catalogue import EXERCISES, WORKSHEETS
-from workshop.wrong_answers import collectives_and_ddp, find_the_bug, scale, shared_memory  # noqa: F401
+from workshop.wrong_answers import collectives_and_ddp, find_the_bug, scale, shared_memory, unknown  # noqa: F401
 from workshop.wrong_answers.registry import WRONG
 
 import labkit
+from labkit.workshop.trial import UNKNOWN_MISTAKE
+from labkit.workshop.values import copied, same
 
 ROOT = Path(__file__).parents[2]
 SOLUTIONS = sorted(ROOT.glob("notebooks/solutions/*.ipynb"))
@@ -113,6 +116,34 @@ def test_the_first_releases_worksheets_call_the_same_names_with_the_same_paramet
     assert {name: EXERCISES[name].parameters for name in released} == released
 
 
+def test_the_course_page_is_saved_without_anybodys_progress(tmp_path):
+    page = ROOT / "notebooks/start_here.ipynb"
+    assert [cell.outputs for cell in code_cells(page)] == [[]]
+    notebook = nbformat.read(page, as_version=4)
+    notebook.cells = [nbformat.v4.new_code_cell("1", metadata=own) for own in (code_cells(page)[0].metadata, {})]
+    nbformat.write(notebook, tmp_path / page.name)
+    runpy.run_path(str(ROOT / "tools/execute_notebooks.py"))["execute"](tmp_path / page.name)
+    assert [len(cell.outputs) for cell in code_cells(tmp_path / page.name)] == [0, 1]
+
+
+@pytest.mark.parametrize("exercise", [each for each in EXERCISES.values() if each.oracle], ids=lambda each: each.name)
+def test_each_known_mistake_fails_and_is_told_from_the_others(exercise):
+    torch.manual_seed(0)
+    left = {key: hint for key, hint in exercise.hints.items() if callable(key)}
+    for ranks in exercise.ranks:
+        inputs = exercise.inputs(ranks)
+        oracles = [exercise.oracle, *filter(callable, exercise.hints)]
+        values = {oracle: [oracle(copied(inputs), rank) for rank in range(ranks)] for oracle in oracles}
+        for mistake in [key for key in left if not same(values[key], values[exercise.oracle])]:
+            alike = [exercise.hints[key] for key in oracles[1:] if same(values[mistake], values[key])]
+            assert set(alike) == {left.pop(mistake)}, f"on {ranks} ranks"
+    assert not left
+
+
+def test_an_exercise_launches_each_world_size_once():
+    assert [each.name for each in EXERCISES.values() if not len(each.ranks) == len(set(each.ranks)) <= 3] == []
+
+
 def test_the_generated_copies_are_current():
     saved = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("notebooks/exercises/*.ipynb")}
     assert saved == {path.name: GENERATOR["worksheet"](path) for path in SOLUTIONS}, "run `make exercises`"
@@ -161,9 +192,10 @@ def test_the_generator_refuses_a_marker_that_would_leak_an_answer(source, tmp_pa
         GENERATOR["worksheet"](write_solution(tmp_path, source))
 
 
-def test_each_exercise_has_wrong_answers_with_two_different_hints():
+def test_each_exercise_has_wrong_answers_with_two_different_hints_and_one_with_none():
     hints = collections.Counter(name for name, _ in {(name, hint) for name, _, hint in WRONG})
-    assert [name for name in EXERCISES if hints[name] < 2] == []
+    assert [name for name in EXERCISES if hints[name] < 3] == []
+    assert {name for name, _, hint in WRONG if hint == UNKNOWN_MISTAKE} == set(EXERCISES)
 
 
 @pytest.mark.parametrize(("name", "fn", "hint"), WRONG, ids=[f"{name}-{fn.__name__}" for name, fn, _ in WRONG])

@@ -252,6 +252,56 @@ def test_another_right_answer_passes(name):
     assert verdict.passed, verdict
 
 
+def ring_by_isend(tensor):
+    """Right on gloo, though not on NCCL."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    parts = [tensor.clone() for _ in range(size)]
+    for step in range(size - 1):
+        sending = dist.isend(parts[rank - step], (rank + 1) % size)
+        dist.recv(parts[rank - step - 1], (rank - 1) % size)
+        sending.wait()
+    return parts
+
+
+def score_by_forward(model, x, y):
+    xs, ys = (tensor.tensor_split(dist.get_world_size())[dist.get_rank()] for tensor in (x, y))
+    with torch.inference_mode():
+        total = torch.tensor(F.mse_loss(copy.deepcopy(model).eval().forward(xs), ys, reduction="sum").item())
+        dist.all_reduce(total)
+    return total.item() / y.numel()
+
+
+def rows_by_sparse_gradient(table, ids, gradients, lr, lock):
+    rows, places = ids.unique(return_inverse=True)
+    sums = torch.zeros(len(rows), table.shape[1]).index_add_(0, places, gradients)
+    sparse = torch.sparse_coo_tensor(rows[None], sums, table.shape, check_invariants=True)
+    with lock:
+        table.add_(sparse, alpha=-lr)
+
+
+def gather_by_broadcasts(values):
+    parts = []
+    for rank in range(dist.get_world_size()):
+        dist.broadcast(length := torch.tensor(len(values)), rank)
+        parts.append(values if rank == dist.get_rank() else values.new_empty(length))
+        dist.broadcast(parts[-1], rank)
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("ring-gather", ring_by_isend),
+        ("score-once", score_by_forward),
+        ("update-rows", rows_by_sparse_gradient),
+        ("gather-ragged", gather_by_broadcasts),
+    ],
+)
+def test_a_third_right_answer_passes(name, fn):
+    verdict = labkit.check(name, fn)
+    assert verdict.passed, verdict
+
+
 def test_rows_may_be_updated_through_numpy():
     def through_numpy(table, ids, gradients, lr, lock):
         rows, places = np.unique(ids.numpy(), return_inverse=True)

@@ -57,7 +57,7 @@ def test_worksheets_that_save_at_once_lose_nothing():
     ("content", "words"),
     [
         (SAMPLE.read_bytes()[:80], "is damaged"),
-        (b"[]", "is damaged"),
+        (b"[]", "no progress file"),
         (b'{"version": 1, "verdicts": {"snapshot": {"status": "=1+1"}}}', "unknown status"),
         (b'{"version": 2}', "Upgrade labkit"),
     ],
@@ -76,6 +76,19 @@ def test_a_file_that_cannot_be_read_is_named_and_kept(content, words, capsys):
     said = capsys.readouterr().err
     assert f"bo/exercises/{FILE}" in said and "nobody" in said
     assert main(["progress", "bo"]) == 2
+
+
+def test_a_stray_file_is_left_out_and_is_not_called_damaged(capsys):
+    learner("class/ann")
+    Path("class/notes.txt").write_text("Ann was late.")
+    Path("class/photo.png").write_bytes(bytes(range(256)))
+    shutil.copy(SAMPLE, "class/bo.txt")
+    Path("class/cy.JSON").write_bytes(SAMPLE.read_bytes()[:80])
+    rows = table(*sorted(map(str, Path("class").iterdir())))
+    assert {name: row["total passed"] for name, row in rows.items()} == {"ann": "2", "bo.txt": "2", "cy.JSON": ""}
+    notes, photo, cy = capsys.readouterr().err.splitlines()
+    assert "notes.txt is left out" in notes and "photo.png is left out" in photo and "cy.JSON is damaged" in cy
+    assert main(["progress", "class/notes.txt"]) == 2
 
 
 def test_names_stay_text_in_a_spreadsheet():

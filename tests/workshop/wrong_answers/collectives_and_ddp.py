@@ -82,7 +82,9 @@ def _(values, mistake):
     return torch.cat(parts)
 
 
-@variants("ring-gather", all_send_first="Use isend", one_round="world_size - 1 rounds", no_relay="last received")
+@variants(
+    "ring-gather", all_send_first="batch_isend_irecv", one_round="world_size - 1 rounds", no_relay="last received"
+)
 def _(tensor, mistake):
     rank, size = dist.get_rank(), dist.get_world_size()
     parts = [tensor.clone() for _ in range(size)]
@@ -95,7 +97,7 @@ def _(tensor, mistake):
     return parts
 
 
-@wrong("ring-gather", "send and recv")
+@wrong("ring-gather", "sends and receives alone")
 def calls_all_gather(tensor):
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor)
@@ -109,7 +111,9 @@ def reduces_each_tensor(model):
         p.grad /= dist.get_world_size()
 
 
-@variants("average-gradients", sums="gives the sum", never_copies_back="copy the result back", with_frozen="frozen")
+@variants(
+    "average-gradients", sums="sum over the ranks", never_copies_back="copy the result back", with_frozen="frozen"
+)
 def _(model, mistake):
     grads = [p.grad for p in model.parameters()]
     bucket = torch.cat([grad.flatten() for grad in grads])
@@ -128,7 +132,7 @@ def gives_frozen_layers_zeros(model):
     torch.nn.utils.vector_to_parameters(bucket / dist.get_world_size(), [p.grad for p in model.parameters()])
 
 
-@variants("uneven-shards", unweighted="equal say", divides_twice="Multiply it back", two_ranks_only="scale the mean")
+@variants("uneven-shards", unweighted="equal say", divides_twice="Multiply it back", two_ranks_only="right for 2 ranks")
 def _(model, x, y, mistake):
     total = torch.tensor(len(x))
     dist.all_reduce(total)

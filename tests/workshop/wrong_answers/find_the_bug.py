@@ -25,9 +25,7 @@ def reduces_every_step(losses, every):
     return [loss.item() / dist.get_world_size() for loss in losses[::every]]
 
 
-@variants(
-    "stop-together", rank_0_decides="not from one rank's", by_the_sum="the sum", before_stepping="Finish the step"
-)
+@variants("stop-together", rank_0_decides="one rank's loss", by_the_sum="the sum", before_stepping="Finish the step")
 def _(model, x, y, target, mistake):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(1, 51):

@@ -32,6 +32,16 @@ def _(model, x, y, mistake):
     return totals[0] / totals[1]
 
 
+@variants("score-once", forward_on_all="its share", undivided="Divide it by how many")
+def _(model, x, y, mistake):
+    if mistake == "forward_on_all":
+        return F.mse_loss(model.forward(x), y).item()
+    mine = slice(dist.get_rank(), None, dist.get_world_size())
+    total = (model(x[mine]) - y[mine]).detach().square().sum()
+    dist.all_reduce(total)
+    return total
+
+
 @variants("average-weights", no_buffers="running statistics", each_tensor="round trip", counters="is an integer")
 def _(model, mistake):
     for tensor in model.parameters() if mistake == "no_buffers" else model.state_dict().values():
@@ -93,10 +103,13 @@ def _(x, up, up_bias, down, down_bias, mistake):
     by_ranks="Only their scale",
     no_way_back="Autograd stops",
     no_grad="requires_grad_()",
+    zeroes_each="no zero_grad()",
 )
 def _(stage, xs, ys, mistake):
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     for x, y in zip(xs, ys):
+        if mistake == "zeroes_each":
+            stage.zero_grad()
         if rank:
             dist.recv(x, rank - 1)
         output = stage(x.requires_grad_(mistake != "no_grad"))

@@ -171,7 +171,7 @@ def leaves_out_buffers(model, lock):
     no_first_barrier="two barriers",
     no_second_barrier="two barriers",
     barrier_on_rank_0="Every rank must reach every barrier",
-    halves="steps by their mean",
+    halves="right for 2 ranks",
     sums="factor of the world size",
     never_zeroes="still hold the first step's sum",
     no_zero_grad="model.zero_grad()",
@@ -255,3 +255,23 @@ def _(table, ids, gradients, lr, lock, mistake):
     dense[ids.numpy()] = 1
     with lock:
         table.index_add_(0, ids, gradients, alpha=-lr)
+
+
+CACHE = {}
+
+
+@variants("update-rows", cached_array="Touch only the rows", cached_list="Touch only the rows")
+def _(table, ids, gradients, lr, lock, mistake):
+    if len(table) not in CACHE:
+        CACHE[len(table)] = np.zeros(table.shape, np.float32) if mistake == "cached_array" else [0] * len(table)
+    with lock:
+        table.index_add_(0, ids, gradients, alpha=-lr)
+
+
+@wrong("hogwild-step", "one hold of the lock")
+def locks_only_the_write_back(model, loss_fn, x, y, lr, lock):
+    grads = torch.autograd.grad(loss_fn(model(x), y), list(model.parameters()))
+    new = [p.detach() - lr * grad for p, grad in zip(model.parameters(), grads)]
+    with lock:
+        for p, value in zip(model.parameters(), new):
+            p.data.copy_(value)
