@@ -10,6 +10,7 @@ from labkit import debug as debug  # first, since it fills in the registry
 from labkit import strategies, tasks, widgets
 from labkit.api import compare, load, train
 from labkit.debug.checks.drift import replica_distance
+from labkit.debug.testing import on_ranks
 from labkit.debug.verify import verify
 from labkit.network.replay import Network
 from labkit.training.comparison import Comparison
@@ -44,6 +45,7 @@ __all__ = [
     "device",
     "expect",
     "load",
+    "on_ranks",
     "progress",
     "replica_distance",
     "run",

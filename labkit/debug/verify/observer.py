@@ -1,0 +1,251 @@
+"""In a rank or a reference: note what each optimizer step starts from, draws, and does.
+
+    a model is called with gradients on    ->  its tensors at the "start"; totals of its inputs
+    backward reaches a parameter           ->  the process's "own" gradient
+    the optimizer is about to step         ->  the "gradient" that is applied, and the settings
+    it has stepped                         ->  the tensors "after"; the Step is reported
+
+`processes.py` adds what differs between a rank and a reference.
+"""
+
+import contextlib
+import contextvars
+import functools
+import gc
+import numbers
+import random
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
+
+from labkit.common import steps
+from labkit.common.frames import users_place
+from labkit.common.patches import wrap
+from labkit.common.tensors import fingerprint, is_dense, leaves, plain, tensors_in
+from labkit.debug.verify.exchange import Plan, Sketches, Step
+from labkit.debug.verify.sketches import sketch
+from labkit.debug.verify.steady import hold_steady
+
+_WRAPPERS = re.compile(r"\b(module|_orig_mod|_\w+_module)\.")  # which one process may do without
+_is_inside = contextvars.ContextVar("is_inside", default=False)  # of a module or a loader
+
+
+class Stop(SystemExit):
+    """Ends the user's program after the last step that is wanted."""
+
+
+class Observer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.exchange = plan.exchange
+        self.number = 1  # of the step that is under way
+        self.step = Step()
+        self.forwards = 0
+        self.backwards = 0
+        self.models: list[nn.Module] = []  # in the order in which they were first trained
+        self._known: dict[int, tuple[str, int | None, torch.Tensor]] = {}  # by id: a parameter's name, model and self
+        self._begun: set[int] = set()  # the models that have been called in this step
+        self._started: Sketches = {}  # each tensor at its latest start
+        self._own: Sketches = {}
+        self._random_since: dict[str, int] = {}
+        self._backwards_before_step = 0
+        hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
+        wrap(nn.Module, "__call__", self._call)
+        wrap(torch.autograd, "backward", self._backward)
+        steps.subscribe(self._before_step, self._after_step)
+
+    def share_weights(self, model: int, tensors: dict[str, torch.Tensor]) -> None:
+        """Called when a step first trains a model."""
+
+    def share_settings(self, name: str, group: dict[str, Any]) -> None:
+        """Called just before a step, for each parameter."""
+
+    def report(self, step: Step) -> None:
+        """Called after each step."""
+
+    # Models and names
+
+    def tensors_of(self, model: int) -> dict[str, torch.Tensor]:
+        module = self.models[model]
+        suffix = f" of model {model + 1}" if model else ""
+        named = [*nn.Module.named_parameters(module), *nn.Module.named_buffers(module)]
+        return {_WRAPPERS.sub("", name) + suffix: value for name, value in named if not nn.parameter.is_lazy(value)}
+
+    def _identify(self, parameter: torch.Tensor) -> tuple[str, int | None]:
+        """Its name, and the number of the outermost module that holds it."""
+        if id(parameter) not in self._known:
+            holders = [module for module in _live_modules() if any(own is parameter for own in _parameters(module))]
+            model = None
+            if holders:
+                outermost = max(holders, key=lambda module: len(list(_parameters(module))))
+                if outermost not in self.models:
+                    self.models.append(outermost)
+                model = self.models.index(outermost)
+                for name, value in self.tensors_of(model).items():
+                    self._learn(value, name, model)
+            self._learn(parameter, f"parameter {len(self._known)}", model)
+        return self._known[id(parameter)][:2]
+
+    def _learn(self, tensor: torch.Tensor, name: str, model: int | None) -> None:
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = name, model, tensor
+            if tensor.requires_grad and is_dense(tensor):
+                tensor.register_hook(functools.partial(self._add_own, name, tensor))
+
+    def look_at(self, name: str, tensor: torch.Tensor, moment: str, change: str = "") -> None:
+        """Note the tensor under `moment`, and how it has changed since its latest start under `change`."""
+        now = sketch(tensor)
+        if change and name in self._started and self._started[name].shape == now.shape:
+            self.step.sketches[change][name] = now - self._started[name]
+        if moment == "start":
+            self._started[name] = now
+        self.step.sketches[moment][name] = now
+        self.step.shapes[name] = tuple(tensor.shape)
+
+    # Forward and backward
+
+    def _call(self, call: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_inside.get() or get_worker_info():
+            return call(module, *args, **kwargs)
+        self.forwards += 1
+        if torch.is_grad_enabled():
+            self._random_since = self._random_since or _random_states()
+            self._begin(module)
+            self._note_inputs([args, kwargs])
+        with inside():
+            return call(module, *args, **kwargs)
+
+    def _begin(self, module: nn.Module) -> None:
+        parameter = next(_parameters(module), None)
+        if not isinstance(parameter, nn.Parameter):  # torch.func puts other tensors in their place
+            return
+        _, model = self._identify(parameter)
+        if model is None or model in self._begun:
+            return
+        self._begun.add(model)
+        tensors = self.tensors_of(model)
+        for name, value in tensors.items():
+            self.look_at(name, value, "start", "change")
+        self.share_weights(model, tensors)
+
+    def _note_inputs(self, inputs: Any) -> None:
+        """These totals add up over the shards of a batch, along whichever dimension it was split."""
+        for tensor in tensors_in(inputs):
+            if not tensor.requires_grad and is_dense(tensor):
+                with contextlib.suppress(RuntimeError):  # under vmap, a tensor has no values to read
+                    sizes = (plain(tensor) * 1.0).abs().nan_to_num(0, 0).double()
+                    totals = np.array([sizes.numel(), sizes.sum().item(), sizes.square().sum().item()])
+                    key = tensor.is_floating_point(), tensor.dim()
+                    self.step.inputs[key] = self.step.inputs.get(key, 0) + totals
+
+    def _backward(self, backward: Callable, *args: Any, **kwargs: Any) -> None:
+        self.backwards += 1
+        with inside():  # checkpointing calls modules again
+            backward(*args, **kwargs)
+
+    def _add_own(self, name: str, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with contextlib.suppress(RuntimeError):  # under vmap
+                is_cleared = parameter.grad is None or not (parameter.grad.is_sparse or parameter.grad.any())
+                self._own[name] = sketch(gradient) + (0 if is_cleared else self._own.get(name, 0))
+
+    # Random numbers
+
+    def note_random(self) -> None:
+        """Note the generators that were drawn from since the step's latest batch, or else its first forward pass."""
+        now = _random_states()
+        self.step.random |= {name: now[name] for name, state in self._random_since.items() if state != now[name]}
+        self._random_since = now
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """What a dataset draws is in its rows already, and a reference is given those."""
+        if self._begun:
+            self.note_random()
+        try:
+            with inside():
+                yield
+        finally:
+            self._random_since = _random_states()
+
+    # The optimizer's step
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self._backwards_before_step = self.backwards
+        self.step.settings = {}
+        for group in optimizer.param_groups:
+            settings = {key: group[key] for key in optimizer.defaults if _is_numeric(group.get(key))}
+            for parameter in group["params"]:
+                name, _ = self._identify(parameter)
+                if name not in self._started:
+                    self.look_at(name, parameter, "start")
+                self.step.settings[name] = settings
+                self.share_settings(name, group)
+        self._note_gradients(optimizer)
+
+    def _note_gradients(self, optimizer: Optimizer) -> None:
+        for parameter in steps.parameters_of(optimizer):
+            name, _ = self._identify(parameter)
+            zero = np.zeros_like(self._started[name])
+            self.step.sketches["gradient"][name] = zero if parameter.grad is None else sketch(parameter.grad)
+            if is_dense(parameter):
+                self.step.sketches["own"][name] = zero if parameter.grad is None else self._own.get(name, zero)
+            else:
+                self.step.seen.add("sharded")
+            self.step.seen.add(parameter.dtype)
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if self.backwards != self._backwards_before_step:  # in a closure
+            self._note_gradients(optimizer)
+        changed = {self._identify(parameter)[0]: parameter for parameter in steps.parameters_of(optimizer)}
+        for model in sorted(self._begun):
+            changed |= {name: own for name, own in self.tensors_of(model).items() if not isinstance(own, nn.Parameter)}
+        for name, value in changed.items():
+            self.look_at(name, value, "after", "update")
+        self.note_random()
+        self.step.place = users_place()
+        self.report(self.step)
+        self.step = Step()
+        self._begun = set()
+        self._random_since = {}
+        self.number += 1
+        if self.number > self.plan.steps:
+            raise Stop
+
+
+@contextlib.contextmanager
+def inside() -> Iterator[None]:
+    token = _is_inside.set(True)
+    try:
+        yield
+    finally:
+        _is_inside.reset(token)
+
+
+def _parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """A subclass may give `parameters` another meaning."""
+    return (value for _, value in nn.Module.named_parameters(module))
+
+
+def _live_modules() -> list[nn.Module]:
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module) and "_modules" in vars(thing)]
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(isinstance(leaf, numbers.Real | torch.Tensor) for leaf in leaves(value))
+
+
+def _random_states() -> dict[str, int]:
+    state: Any = np.random.get_state()
+    return {
+        "torch": fingerprint(torch.get_rng_state()),
+        "numpy": zlib.crc32(state[1], state[2]),
+        "random": hash(random.getstate()[1]),
+    }

@@ -1,0 +1,159 @@
+"""Make a process one of the ranks, or one of the two references that stand for the one process."""
+
+import contextlib
+import os
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from labkit.common.frames import is_users, users_place, walk
+from labkit.common.tensors import fingerprint, plain
+from labkit.debug.verify.alone import call_alone, stay_alone
+from labkit.debug.verify.exchange import CLOSED, Plan, Step
+from labkit.debug.verify.files import Diversion
+from labkit.debug.verify.observer import Observer, Stop
+from labkit.debug.verify.rows import GivenRows, KeptRows
+from labkit.debug.verify.sketches import whole
+from labkit.world import rank
+
+_PERTURBATION = 2e-6  # of each weight: 16 times float32's resolution
+_PATIENCE = 10.0  # seconds that a rank may be a whole step behind another, before they count as not stepping together
+
+_observer: Observer | None = None
+
+
+def set_up(plan: Plan) -> None:
+    """Called before the user's code. A worker that a script forks calls it again, and has its parent's patches."""
+    global _observer
+    if plan.is_quiet:
+        for descriptor in 1, 2:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    if not _observer:
+        assert rank.link
+        torch.compiler.set_stance("force_eager")  # a compiled graph has no room for the hooks
+        if "RANK" in os.environ:  # so that what a program leaves unseeded is in the references as in rank 0
+            for seed in torch.manual_seed, np.random.seed, random.seed:
+                seed(271828 + int(os.environ["RANK"]))
+        folder = plan.exchange.folder
+        Diversion(folder / f"files{plan.side}", folder, rank.link.setup.scratch)
+        _observer = Reference(plan) if plan.side else Rank(plan)
+    _observer.number = plan.exchange.get(f"next{plan.side}") or 1  # a script may start workers several times
+
+
+def call(plan: Plan, fn: Callable, *args: Any) -> Any:
+    """The work of each process when a function is verified."""
+    set_up(plan)
+    with contextlib.suppress(Stop):
+        return call_alone(fn, plan.ranks, *args) if plan.side else fn(*args)
+
+
+class Rank(Observer):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        KeptRows(self)
+        self._checksum = 0  # of the traced tensor
+        self._place = users_place()  # of the line that is running, while that tensor is traced
+
+    def _is_heard(self) -> bool:
+        return dist.is_initialized() and dist.get_world_size() > 1 and not self.exchange.has(CLOSED)
+
+    def share_weights(self, model: int, tensors: dict[str, torch.Tensor]) -> None:
+        values = {name: whole(value) for name, value in tensors.items()}
+        if self._is_heard() and dist.get_rank() == 0:
+            self.exchange.put(f"{self.number}-weights-{model}", values)
+        if self.plan.traced in tensors and self.plan.steps == 1:
+            self._start_tracing()
+
+    def report(self, step: Step) -> None:
+        if not self._is_heard():
+            return
+        exchange, own = self.exchange, dist.get_rank()
+        step.world_size = dist.get_world_size()
+        if own == 0:
+            exchange.put("next0", self.number + 1)
+        exchange.put(f"{self.number}-rank-{own}", step)
+        earlier = [f"{self.number - 1}-rank-{other}" for other in range(step.world_size)]
+        if not exchange.wait(lambda: all(map(exchange.has, earlier)) or not exchange.has(earlier[own]), _PATIENCE):
+            exchange.put(CLOSED)  # the rank that is behind may be waiting for this one
+        exchange.wait(lambda: not exchange.has(earlier[own]))
+        if self.plan.traced and self.number + 1 == self.plan.steps:
+            self._start_tracing()
+
+    def _start_tracing(self) -> None:
+        """Look at the traced tensor between the user's lines, which finds a write however it is made."""
+        self._checksum = self._traced_checksum()
+        self._place = users_place()
+        sys.settrace(self._trace)
+        for frame in walk(sys._getframe()):
+            frame.f_trace = self._trace
+
+    def _traced_checksum(self) -> int:
+        return fingerprint([self.tensors_of(model).get(self.plan.traced) for model in range(len(self.models))])
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Callable | None:
+        if not is_users(frame.f_code.co_filename):
+            return None
+        checksum = self._traced_checksum()
+        if checksum != self._checksum:
+            self.step.writes.append((checksum, self._place))
+        self._checksum = checksum
+        self._place = users_place(frame.f_back if event == "return" else frame)
+        return self._trace
+
+
+class Reference(Observer):
+    """Takes each step after the ranks have, from their rows and their weights.
+
+    One reference has each weight a little above rank 0's where the other has it a little below. The mean of their
+    results is one process's, and the gap between them shows how far rounding can move that result. Where rounding
+    could tip a ReLU either way, the two fall on either side of it.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        stay_alone(plan.ranks)
+        self._rows = GivenRows(self, self._steps_of_ranks)
+        self._theirs: list[Step] | None = None
+        self._own_rates: dict[int, tuple[dict, Any]] = {}  # by the id of a group of parameters
+
+    def _steps_of_ranks(self) -> list[Step]:
+        if self._theirs is None:
+            self._theirs = self.exchange.steps_of_ranks(self.number)
+            if self._theirs:
+                self._rows.add(self._theirs)
+        return self._theirs
+
+    def share_weights(self, model: int, tensors: dict[str, torch.Tensor]) -> None:
+        given = self._steps_of_ranks() and self.exchange.get(f"{self.number}-weights-{model}")
+        generator = torch.Generator().manual_seed(0)
+        for name, value in tensors.items():
+            if given and name in given and given[name].shape == value.shape:
+                own = plain(value).data  # which autograd does not count as a change
+                own.copy_(given[name])
+                if value.requires_grad:
+                    signs = torch.randn(own.shape[1:] or own.shape, generator=generator, device="cpu").sign()
+                    own.mul_(1 + self.plan.side * _PERTURBATION * signs.to(own.device))
+                self.look_at(name, value, "start")
+
+    def share_settings(self, name: str, group: dict[str, Any]) -> None:
+        for step in reversed(self._steps_of_ranks()):
+            self._own_rates.setdefault(id(group), (group, group.get("lr")))
+            group.update(step.settings.get(name, {}))
+
+    def report(self, step: Step) -> None:
+        for group, rate in self._own_rates.values():  # a scheduler works out the next one from it
+            group["lr"] = rate
+        step.world_size = len(self._steps_of_ranks())
+        self._rows.end_step(step)
+        self.exchange.put(f"next{self.plan.side}", self.number + 1)
+        self.exchange.put(f"{self.number}-reference{self.plan.side}", step)
+        if not self._theirs:
+            raise Stop
+        self._theirs = None
+        self._own_rates = {}

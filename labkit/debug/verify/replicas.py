@@ -1,0 +1,132 @@
+"""What the ranks show by themselves: whether their replicas agree, and how their gradients were combined."""
+
+import math
+import statistics
+
+import numpy as np
+
+from labkit.common.words import counted
+from labkit.debug.verify import evidence
+from labkit.debug.verify.evidence import Difference, are_alike, common, joined
+from labkit.debug.verify.exchange import Step
+from labkit.debug.verify.sketches import distance, factor, is_near, mix, ratio, size
+
+_OVERFLOW = (
+    "The infinities came from a rank that skipped its own step. Average the gradients before GradScaler looks at them, "
+    "in unscale_() or step()."
+)
+
+
+class Replicas:
+    """Tensors of one name and shape may also be shards, or stages of a pipeline. They are replicas if they get the
+    same gradient, or if they began equal and the ranks are known to hold the whole model."""
+
+    def __init__(self) -> None:
+        self.difference: Difference | None = None
+        self._began_equal: dict[str, bool] = {}
+        self._share_gradients: set[str] = set()
+        self._hold_whole_model = False
+        self._compared: set[str] = set()
+
+    def add(self, number: int, ranks: list[Step], one: Step | None) -> None:
+        for name, rows in common(ranks, "start").items():
+            self._began_equal.setdefault(name, are_alike(rows))
+        gradients = common(ranks, "gradient")
+        for name, rows in gradients.items():
+            is_scaled = self._began_equal.get(name) and all(factor(row, rows[0]) for row in rows)
+            if size(rows[0] - rows[0, :1]) and (are_alike(rows) or is_scaled):
+                self._share_gradients.add(name)
+        all_agree = gradients and all(map(are_alike, gradients.values()))
+        if all_agree or (one and all(step.shapes.items() >= one.shapes.items() for step in ranks)):
+            self._hold_whole_model = True
+
+        own, applied = joined(ranks, "own", gradients), joined(ranks, "gradient", gradients)
+        if own.size and np.isfinite(own).all() and not np.isfinite(applied).all():
+            words = "the ranks step on infinite or NaN gradients, though their own are finite"
+            self.difference = self.difference or Difference(number, words, list(gradients), _OVERFLOW)
+        for moment in "start", "after":
+            self.difference = self.difference or self._compare(number, ranks, moment)
+
+    def _compare(self, number: int, ranks: list[Step], moment: str) -> Difference | None:
+        apart = {}
+        for name, rows in common(ranks, moment).items():
+            if name in self._share_gradients or (self._hold_whole_model and self._began_equal.get(name)):
+                self._compared.add(name)
+                far = ratio(max(distance(row, rows[0]) for row in rows), max(map(size, rows)))
+                if far > 1e-5:  # the order of a sum may differ by rank
+                    apart[name] = far
+        if not apart:
+            return None
+        name, *_ = names = list(apart)
+        by = f"by {apart[name]:.2g} of its size" if math.isfinite(apart[name]) else "since one is not finite"
+        if not self._began_equal[name]:
+            return Difference(number, f"the replicas of {name} start apart, {by}", names, evidence.FIRST_WEIGHTS)
+        if moment == "start":
+            hint = "They agreed after the step before. Make this write on every rank alike, or broadcast its result."
+            return Difference(number, f"the replicas of {name} start apart, {by}", names, hint, is_a_write=True)
+        words = f"the replicas of {name} part, {by}"
+        if not are_alike(joined(ranks, "gradient", names)):
+            return Difference(number, words, names, evidence.cause(names, ranks))
+        settings = [step.settings.get(name, {}) for step in ranks]
+        keys = [key for key, value in settings[0].items() if any(own.get(key) != value for own in settings)]
+        hint = f"The ranks' optimizers differ in {keys[0]}: {[own.get(keys[0]) for own in settings]}." if keys else ""
+        return Difference(number, words, names, hint, is_a_write=not keys)
+
+    def notes(self, steps: int) -> list[str]:
+        if not self._compared or self.difference:
+            return []
+        return [f"The ranks' replicas of {counted(len(self._compared), 'tensor')} agree for {counted(steps, 'step')}."]
+
+
+class Averaging:
+    """Compares the gradient that is applied with the ranks' own, which needs no rows."""
+
+    def __init__(self) -> None:
+        self.is_shared_work = False  # whether the ranks' own gradients have ever differed
+        self._names: list[str] = []
+        self._shares: list[np.ndarray] = []  # at each step, what each rank's own counted for; NaN if nothing fits
+        self._sizes: list[float] = []  # of rank 0's own gradient over one process's, if that is applied unchanged
+
+    def add(self, ranks: list[Step], one: Step | None) -> None:
+        names = list(common(ranks, "own"))
+        own, applied = joined(ranks, "own", names), joined(ranks, "gradient", names)
+        if "sharded" in ranks[0].seen or not names or not are_alike(own):
+            self.is_shared_work = True
+        if not are_alike(own):
+            shares = mix(applied[0], list(own))
+            if shares is None:  # the ranks' own may all point one way
+                shares = np.full(len(ranks), factor(applied[0], own.sum(0)) or np.nan)
+            self._names = self._names or names
+            self._shares.append(shares)
+            if one and are_alike([joined([one], "own", names), joined([one], "gradient", names)]):
+                self._sizes.append(ratio(size(own[0]), size(joined([one], "own", names))))
+
+    def difference(self) -> Difference | None:
+        """A sum is right if the loss was divided beforehand, so it counts only if each rank's own gradient has the size
+        of one process's."""
+        shares = np.array(self._shares)
+        if not shares.size or np.isnan(shares).any():
+            return None
+        ranks = shares.shape[1]
+        only = {evidence.only_rank(own) for own in shares}
+        if len(only) == 1 and all(only):
+            words = f"the gradient of {self._names[0]} is not the mean of the ranks' own"
+            return Difference(1, words, self._names, evidence.ONE_RANK.format(*only))
+        if len(self._sizes) == len(shares) and 0.85 < statistics.median(self._sizes) < 1.6:
+            for share, hint in (1, evidence.SUM), (ranks**-2, evidence.DIVIDED_TWICE):
+                if is_near(shares, share):
+                    words = f"the gradient of {self._names[0]} is {share * ranks:.3g} times the mean of the ranks' own"
+                    return Difference(1, words, self._names, hint.format(ranks))
+        return None
+
+    def notes(self) -> list[str]:
+        shares = np.array(self._shares)
+        if not shares.size:
+            return []
+        scales = shares.sum(1, keepdims=True)
+        if is_near(shares, 1 / shares.shape[1]):
+            return ["The gradient applied is the mean of the ranks' own."]
+        if is_near(shares / scales, 1 / shares.shape[1]):
+            times = " to ".join(dict.fromkeys(f"{scale:.3g}" for scale in (scales.min(), scales.max())))
+            return [f"The gradient applied is {times} times the mean of the ranks' own. Clipping or a scaler can do that."]
+        return ["The gradient applied is not the plain mean of the ranks' own."]

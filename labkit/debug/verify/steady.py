@@ -1,0 +1,77 @@
+"""Turn off what makes a correct step on shards differ from one on the whole batch, and note what was turned off."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from labkit.common.patches import wrap
+
+NOTES = {
+    "dropout": "Dropout was off in both runs.",
+    "BatchNorm": "BatchNorm's statistics were held still in both runs. In training, each rank uses its own shard's.",
+    "autocast": "Half precision was off in both runs. A further run with it on compared only the ranks with each other.",
+}
+
+
+def hold_steady(note: Callable[[Any], None], autocast: bool) -> None:
+    """`note` is told each key of NOTES that applies, and the dtype of each module's output."""
+
+    def call(original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        reason = _reason_to_evaluate(module)
+        if reason:
+            note(reason)
+            module.training = False
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            if reason:
+                module.training = True
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            note(output.dtype)
+        return output
+
+    def dropout(_: Callable, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        if p and training:
+            note("dropout")
+        return input
+
+    def attention(original: Callable, *args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Any:
+        if dropout_p or any(args[4:5]):
+            note("dropout")
+        if args[4:]:
+            args = *args[:4], 0.0, *args[5:]
+        return original(*args, **kwargs)
+
+    def start_autocast(
+        init: Callable, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> None:
+        if enabled:
+            note("autocast")
+        init(self, device_type, dtype, False, cache_enabled)
+
+    def register_comm_hook(register: Callable, self: Any, state: Any, hook: Any) -> None:
+        if getattr(hook, "__name__", "").endswith("16_compress_hook"):
+            note("autocast")
+        else:
+            register(self, state, hook)
+
+    wrap(nn.Module, "__call__", call)
+    wrap(F, "scaled_dot_product_attention", attention)
+    for name in "dropout", "dropout1d", "dropout2d", "dropout3d":
+        wrap(F, name, dropout)
+    if not autocast:
+        wrap(torch.autocast, "__init__", start_autocast)
+        wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", register_comm_hook)
+
+
+def _reason_to_evaluate(module: nn.Module) -> str:
+    fields = vars(module)
+    if not fields.get("training"):
+        return ""
+    if fields.get("track_running_stats"):
+        return "BatchNorm"
+    drops_paths = type(module).__name__.endswith(("DropPath", "StochasticDepth", "AlphaDropout"))
+    return "dropout" if drops_paths or (isinstance(module, nn.RNNBase) and module.dropout) else ""
