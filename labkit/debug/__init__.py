@@ -2,6 +2,7 @@
 
 checks/     the ledger of training, and the checks that read it
 verify/     compares the ranks with one process
+testing.py  runs a pytest test on ranks
 scripts/    `labkit run`, and its rehearsal of GPU code
 recorded/   `labkit record` and `labkit report`
 """
@@ -14,6 +15,7 @@ from labkit.debug.checks import listeners
 from labkit.debug.recorded import commands
 from labkit.debug.recorded.folder import read_folder
 from labkit.debug.scripts import run
+from labkit.debug.verify import Verification, command
 from labkit.watch.registry import debugger
 
 declare(__file__, Role.HOOK)
@@ -21,6 +23,7 @@ declare(__file__, Role.HOOK)
 
 def _add_commands(parsers: argparse._SubParsersAction) -> None:
     run.add_commands(parsers)
+    command.add_commands(parsers)
     commands.add_commands(parsers)
 
 
@@ -29,4 +32,5 @@ debugger.install = listeners.install
 debugger.make_checks = checks.Checks
 debugger.findings = checks.findings
 debugger.read_folder = read_folder
+debugger.load_verification = Verification._from_data
 debugger.add_commands = _add_commands

@@ -35,6 +35,7 @@ class Debugger:
     make_checks: Callable[[Any], Checks]  # for a recorder
     findings: Callable[..., list[Finding]]  # from each process's notes, the record, and a way to ask for more
     read_folder: Callable[[Path], Any]
+    load_verification: Callable[[dict[str, Any]], Any]  # from what its `save` wrote
     add_commands: Callable[[argparse._SubParsersAction], None]
 
 

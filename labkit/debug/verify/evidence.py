@@ -32,7 +32,9 @@ _LEFT_OUT = (
     "The ranks agree on the other gradients, so {} must have been left out of the averaging. Put every trained "
     "parameter inside the DDP wrapper, trainable when it is wrapped, or in the loop that calls all_reduce."
 )
-_SCALED_BY_RANK = "The ranks' gradients point the same way, and differ in length: they were scaled or clipped unequally."
+_SCALED_BY_RANK = (
+    "The ranks' gradients point the same way, and differ in length: they were scaled or clipped unequally."
+)
 _SCALED = "The gradient points the right way, and is {:.3g} times one process's."
 _WEIGHTED = (
     "The shards are weighted wrongly: the ranks' gradients counted for {}, where one process counts them for {}. A "
@@ -45,11 +47,16 @@ _RESCALED = (
 )
 
 
+START, GRADIENT, REPLICAS, UPDATE = range(4)  # the order in which the differences of one step are blamed
+
+
 class Difference(NamedTuple):
     step: int  # counting from 1
+    order: int
     words: str
     names: list[str]  # of the parameters and buffers
     hint: str = ""
+    share: float = 1.0  # the largest distance, as a share of one process's size
     is_a_write: bool = False  # whether the replicas parted by something other than their gradients
 
     def finding(self, ranks: list[Step]) -> Finding:

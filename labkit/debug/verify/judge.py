@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from labkit.common.words import counted
 from labkit.debug.verify import steady
-from labkit.debug.verify.evidence import Difference
+from labkit.debug.verify.evidence import UPDATE, Difference
 from labkit.debug.verify.exchange import CLOSED, Plan, Step
 from labkit.debug.verify.oracle import Oracle
 from labkit.debug.verify.replicas import Averaging, Replicas
@@ -65,18 +65,14 @@ class Judge:
         return len(self.oracle.gradients) == self.steps
 
     def difference(self) -> Difference | None:
-        """The first. Within a step, a difference in the gradients goes before the replicas that it parts."""
-        found = self.oracle.differences()
-        parted = self.replicas.difference
-        if parted:
-            follows = any(own.step == parted.step and own.words.startswith("the gradient") for own in found)
-            found.insert(len(found) if follows and " part, " in parted.words else 0, parted)
+        """The first."""
+        found = list(filter(None, [self.replicas.difference, *self.oracle.differences()]))
         if not found and not self.is_compared:
             return self.averaging.difference()
         if not found and self.one_goes_on and not self.oracle.is_fed:
             hint = "The number of steps depends on the world size, and the batches do not."
-            return Difference(self.steps, "the ranks stop, and one process goes on", [], hint)
-        return min(found, key=lambda difference: difference.step, default=None)
+            return Difference(self.steps, UPDATE, "the ranks stop, and one process goes on", [], hint)
+        return min(found, default=None)
 
     def finding(self, difference: Difference) -> Finding:
         return difference.finding(self._ranks[difference.step])
@@ -95,11 +91,13 @@ class Judge:
 
     def notes(self) -> list[str]:
         """What was checked, what was turned off, and what was let pass."""
-        notes = self.replicas.notes(self.steps)
+        notes = []
         if not self.is_compared and not self.replicas.difference:
             notes += self.averaging.notes()
         if self.oracle.gradients and not self.is_compared and not self.oracle.differences():
-            notes.append(f"No difference from one process showed in the first {counted(len(self.oracle.gradients), 'step')}.")
+            notes.append(
+                f"No difference from one process showed in the first {counted(len(self.oracle.gradients), 'step')}."
+            )
         if self.one_goes_on and self.oracle.is_fed:
             notes.append("One process would go on for more steps.")
         return [*notes, *self.oracle.notes.values(), *(note for key, note in steady.NOTES.items() if key in self.seen)]

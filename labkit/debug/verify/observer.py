@@ -197,8 +197,6 @@ class Observer:
             self.step.sketches["gradient"][name] = zero if parameter.grad is None else sketch(parameter.grad)
             if is_dense(parameter):
                 self.step.sketches["own"][name] = zero if parameter.grad is None else self._own.get(name, zero)
-            else:
-                self.step.seen.add("sharded")
             self.step.seen.add(parameter.dtype)
 
     def _after_step(self, optimizer: Optimizer) -> None:

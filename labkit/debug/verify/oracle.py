@@ -14,12 +14,17 @@ import numpy as np
 import torch
 
 from labkit.debug.verify import evidence
-from labkit.debug.verify.evidence import Difference, are_alike, common, joined
+from labkit.debug.verify.evidence import GRADIENT, START, UPDATE, Difference, are_alike, common, joined
 from labkit.debug.verify.exchange import Step
 from labkit.debug.verify.sketches import distance, is_near, ratio, size
 
 _LAST_PLACES = 32
 _COARSEST = 0.025  # a comparison that cannot see a difference of this share does not earn "equal"
+_WORDS = {
+    START: "the change in {} since the step before differs from one process's",
+    GRADIENT: "the gradient of {} differs from one process's",
+    UPDATE: "the gradients are one process's, but the update of {} differs",
+}
 
 
 class _Measured(NamedTuple):
@@ -41,8 +46,7 @@ class Oracle:
         self.notes: dict[str, str] = {}  # by the optimizer's setting
         self._largest = 0.0  # of any gradient so far
         self._roughest: dict[str, float] = collections.defaultdict(float)  # tolerance of each gradient, as a share
-        self._first: dict[str, tuple[Difference, float]] = {}  # by kind, with its size as a share of the gradient's
-        self._gradients_apart = 0  # the count of such steps
+        self._found: list[Difference] = []
         self._first_rates: dict[str, float] = {}  # the ranks' over one process's
 
     def add(self, number: int, ranks: list[Step], references: list[Step]) -> None:
@@ -68,7 +72,14 @@ class Oracle:
                 more = self._roughest[name] * max(own.size, own.distance) + rounding * weights
                 measured[name] = own._replace(tolerance=own.tolerance + more)
 
-        found = dict(self._differences(number, ranks, references, gradients, moves))
+        found = [
+            *_beyond_tolerance(number, START, moves["change"]),
+            *_beyond_tolerance(number, UPDATE, moves["update"]),
+            *self._other_differences(number, ranks, one),
+        ]
+        for difference in _beyond_tolerance(number, GRADIENT, gradients):
+            expected = joined(references, "gradient", difference.names).mean(0)
+            found.append(difference._replace(hint=evidence.cause(difference.names, ranks, expected)))
         floor = 0.01 * self._largest  # near a minimum, a gradient is mostly rounding
         tolerance = max((ratio(own.tolerance, max(own.size, floor)) for own in gradients.values()), default=math.inf)
         doubt = evidence.doubt(one, ranks)
@@ -77,42 +88,20 @@ class Oracle:
         elif doubt and (found or tolerance > _COARSEST or len(gradients) < len(ranks[0].settings)):
             self.doubt = f"at step {number}, {doubt}"
         else:
-            self._first = found | self._first
-            self._gradients_apart += "gradient" in found
+            self._found = [*self._found, *found][:100]
             updates = [own for name, own in moves["update"].items() if self._roughest[name] < 0.1]
             self.gradients.append(max(ratio(own.distance, max(own.size, floor)) for own in gradients.values()))
-            self.updates.append(ratio(math.hypot(*(own.distance for own in updates)), math.hypot(*(own.size for own in updates))))
+            self.updates.append(
+                ratio(math.hypot(*(own.distance for own in updates)), math.hypot(*(own.size for own in updates)))
+            )
             self.tolerances.append(tolerance)
 
-    def _differences(
-        self,
-        number: int,
-        ranks: list[Step],
-        references: list[Step],
-        gradients: dict[str, _Measured],
-        moves: dict[str, dict[str, _Measured]],
-    ) -> Iterator[tuple[str, tuple[Difference, float]]]:
-        """In the order in which they come about."""
-        one = references[0]
-        for quantity, measured, words in (
-            ("change", moves["change"], "{} has changed otherwise than in one process since the step before"),
-            ("gradient", gradients, "the gradient of {} differs from one process's"),
-            ("update", moves["update"], "{} changes otherwise than in one process"),
-        ):
-            names = [name for name, own in measured.items() if own.distance > own.tolerance]
-            if names:
-                share = ratio(measured[names[0]].distance, measured[names[0]].size)
-                by = f" by {share:.2g} of its size" if share < 1e9 else ""
-                hint = ""
-                if quantity == "gradient":
-                    hint = evidence.cause(names, ranks, joined(references, quantity, names).mean(0))
-                excess = max(ratio(measured[name].distance, measured[name].size) for name in names)
-                yield quantity, (Difference(number, words.format(names[0]) + by, names, hint), excess)
+    def _other_differences(self, number: int, ranks: list[Step], one: Step) -> Iterator[Difference]:
         stepped = {name for step in ranks for name in step.settings}
         names = [name for name, own in one.sketches["gradient"].items() if name not in stepped and own.any()]
         if names:
             words = f"one process trains {names[0]}, and no rank does"
-            yield "left out", (Difference(number, words, names, "Give every parameter to some rank's optimizer."), 1)
+            yield Difference(number, GRADIENT, words, names, "Give every parameter to some rank's optimizer.")
         for name, settings in ranks[0].settings.items():
             for key, value in settings.items():
                 alone = one.settings.get(name, {}).get(key, value)
@@ -122,7 +111,7 @@ class Oracle:
                     words = f"{name} is stepped with {key} {_short(value)}, and in one process with {_short(alone)}"
                     self.notes.setdefault(key, f"At step {number}, {words}. It was given the ranks' {key}.")
                     if not self._is_a_choice(name, key, value, alone):
-                        yield "settings", (Difference(number, words, [name], "The setting depends on the world size."), 1)
+                        yield Difference(number, UPDATE, words, [name], "The setting depends on the world size.")
 
     def _is_a_choice(self, name: str, key: str, value: float, alone: float) -> bool:
         """Settings may follow the size of a batch that grows with the ranks. Otherwise only the rate may be scaled."""
@@ -131,13 +120,12 @@ class Oracle:
         return value > alone or is_near(value / alone, self._first_rates[name])
 
     def differences(self) -> list[Difference]:
-        """The first of each kind. One small step apart is no more than rounding has done at others, and is left out."""
-        found = dict(self._first)
-        if "gradient" in found and self._gradients_apart == 1:
-            difference, share = found["gradient"]
-            if share < min(max(self._roughest[name] for name in difference.names), _COARSEST):
-                return [own for own, _ in found.values() if not 0 <= own.step - difference.step <= 1]
-        return [difference for difference, _ in found.values()]
+        """Now and then a ReLU tips in the ranks and in neither reference. So a small difference at a single step does
+        not count if rounding did as much at another."""
+        apart = [own for own in self._found if own.order == GRADIENT]
+        if len(apart) == 1 and apart[0].share < min(max(map(self._roughest.__getitem__, apart[0].names)), _COARSEST):
+            return [own for own in self._found if own.step < apart[0].step]
+        return self._found
 
     def shortfall(self) -> str:
         """Why the steps that were compared do not earn "equal". Empty if they do."""
@@ -156,10 +144,20 @@ def _measure(quantity: str, ranks: list[Step], references: list[Step]) -> dict[s
     for name, (above, below) in common(references, quantity).items():
         expected = (above + below) / 2
         having = [step for step in ranks if step.shapes.get(name) == references[0].shapes[name]]
-        distances = [distance(step.sketches[quantity][name], expected) for step in having if name in step.sketches[quantity]]
+        distances = [
+            distance(step.sketches[quantity][name], expected) for step in having if name in step.sketches[quantity]
+        ]
         if distances:
             measured[name] = _Measured(size(expected), max(distances), 2 * distance(above, below))
     return measured
+
+
+def _beyond_tolerance(number: int, order: int, measured: dict[str, _Measured]) -> Iterator[Difference]:
+    shares = {name: ratio(own.distance, own.size) for name, own in measured.items() if own.distance > own.tolerance}
+    if shares:
+        name, *_ = names = list(shares)
+        by = f" by {shares[name]:.2g} of its size" if shares[name] < 1e9 else ""
+        yield Difference(number, order, _WORDS[order].format(name) + by, names, share=max(shares.values()))
 
 
 def _as_applied(ranks: list[Step]) -> list[Step]:

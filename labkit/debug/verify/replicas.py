@@ -5,12 +5,13 @@ import statistics
 
 import numpy as np
 
-from labkit.common.words import counted
+from labkit.common.words import counted, listed
 from labkit.debug.verify import evidence
-from labkit.debug.verify.evidence import Difference, are_alike, common, joined
+from labkit.debug.verify.evidence import GRADIENT, REPLICAS, START, Difference, are_alike, common, joined
 from labkit.debug.verify.exchange import Step
 from labkit.debug.verify.sketches import distance, factor, is_near, mix, ratio, size
 
+_WRITE = "It is not the gradients that part them. Make this write alike on every rank, or broadcast its result."
 _OVERFLOW = (
     "The infinities came from a rank that skipped its own step. Average the gradients before GradScaler looks at them, "
     "in unscale_() or step()."
@@ -43,7 +44,7 @@ class Replicas:
         own, applied = joined(ranks, "own", gradients), joined(ranks, "gradient", gradients)
         if own.size and np.isfinite(own).all() and not np.isfinite(applied).all():
             words = "the ranks step on infinite or NaN gradients, though their own are finite"
-            self.difference = self.difference or Difference(number, words, list(gradients), _OVERFLOW)
+            self.difference = self.difference or Difference(number, GRADIENT, words, list(gradients), _OVERFLOW)
         for moment in "start", "after":
             self.difference = self.difference or self._compare(number, ranks, moment)
 
@@ -59,18 +60,19 @@ class Replicas:
             return None
         name, *_ = names = list(apart)
         by = f"by {apart[name]:.2g} of its size" if math.isfinite(apart[name]) else "since one is not finite"
-        if not self._began_equal[name]:
-            return Difference(number, f"the replicas of {name} start apart, {by}", names, evidence.FIRST_WEIGHTS)
         if moment == "start":
-            hint = "They agreed after the step before. Make this write on every rank alike, or broadcast its result."
-            return Difference(number, f"the replicas of {name} start apart, {by}", names, hint, is_a_write=True)
-        words = f"the replicas of {name} part, {by}"
+            is_a_write = self._began_equal[name]
+            hint = _WRITE if is_a_write else evidence.FIRST_WEIGHTS
+            words = f"the replicas of {name} start apart, {by}"
+            return Difference(number, START, words, names, hint, is_a_write=is_a_write)
+        difference = Difference(number, REPLICAS, f"the replicas of {name} part, {by}", names)
         if not are_alike(joined(ranks, "gradient", names)):
-            return Difference(number, words, names, evidence.cause(names, ranks))
-        settings = [step.settings.get(name, {}) for step in ranks]
-        keys = [key for key, value in settings[0].items() if any(own.get(key) != value for own in settings)]
-        hint = f"The ranks' optimizers differ in {keys[0]}: {[own.get(keys[0]) for own in settings]}." if keys else ""
-        return Difference(number, words, names, hint, is_a_write=not keys)
+            return difference._replace(hint=evidence.cause(names, ranks))
+        for key in ranks[0].settings.get(name, ()):
+            values = [step.settings[name].get(key) for step in ranks]
+            if values.count(values[0]) < len(values):
+                return difference._replace(hint=f"The ranks' optimizers differ in {key}: {listed(values)}.")
+        return difference._replace(hint=_WRITE, is_a_write=True)
 
     def notes(self, steps: int) -> list[str]:
         if not self._compared or self.difference:
@@ -82,15 +84,16 @@ class Averaging:
     """Compares the gradient that is applied with the ranks' own, which needs no rows."""
 
     def __init__(self) -> None:
-        self.is_shared_work = False  # whether the ranks' own gradients have ever differed
+        self.is_shared_work = False  # whether the ranks have ever computed different gradients, or held shards
         self._names: list[str] = []
         self._shares: list[np.ndarray] = []  # at each step, what each rank's own counted for; NaN if nothing fits
         self._sizes: list[float] = []  # of rank 0's own gradient over one process's, if that is applied unchanged
 
     def add(self, ranks: list[Step], one: Step | None) -> None:
-        names = list(common(ranks, "own"))
+        gradients = common(ranks, "gradient")
+        names = [name for name in common(ranks, "own") if are_alike(gradients[name])]
         own, applied = joined(ranks, "own", names), joined(ranks, "gradient", names)
-        if "sharded" in ranks[0].seen or not names or not are_alike(own):
+        if len(names) < len(ranks[0].settings) or not are_alike(own):
             self.is_shared_work = True
         if not are_alike(own):
             shares = mix(applied[0], list(own))
@@ -111,12 +114,12 @@ class Averaging:
         only = {evidence.only_rank(own) for own in shares}
         if len(only) == 1 and all(only):
             words = f"the gradient of {self._names[0]} is not the mean of the ranks' own"
-            return Difference(1, words, self._names, evidence.ONE_RANK.format(*only))
+            return Difference(1, GRADIENT, words, self._names, evidence.ONE_RANK.format(*only))
         if len(self._sizes) == len(shares) and 0.85 < statistics.median(self._sizes) < 1.6:
             for share, hint in (1, evidence.SUM), (ranks**-2, evidence.DIVIDED_TWICE):
                 if is_near(shares, share):
                     words = f"the gradient of {self._names[0]} is {share * ranks:.3g} times the mean of the ranks' own"
-                    return Difference(1, words, self._names, hint.format(ranks))
+                    return Difference(1, GRADIENT, words, self._names, hint.format(ranks))
         return None
 
     def notes(self) -> list[str]:
@@ -128,5 +131,7 @@ class Averaging:
             return ["The gradient applied is the mean of the ranks' own."]
         if is_near(shares / scales, 1 / shares.shape[1]):
             times = " to ".join(dict.fromkeys(f"{scale:.3g}" for scale in (scales.min(), scales.max())))
-            return [f"The gradient applied is {times} times the mean of the ranks' own. Clipping or a scaler can do that."]
+            return [
+                f"The gradient applied is {times} times the mean of the ranks' own. Clipping or a scaler can do that."
+            ]
         return ["The gradient applied is not the plain mean of the ranks' own."]

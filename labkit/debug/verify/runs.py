@@ -47,7 +47,8 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
     if difference and difference.is_a_write:
         tracing = dataclasses.replace(witness.plan, steps=difference.step, traced=difference.names[0], is_quiet=True)
         traced = _run(launch, tracing).judge
-        witness = traced if traced.steps == difference.step else witness
+        if traced.steps == difference.step:
+            witness = traced
 
     drift = next((finding for finding in findings if finding.kind == "drift"), None)
     failure = failure_of(findings)
@@ -63,7 +64,7 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
     else:
         within = f"{max(oracle.gradients):.1g}"
         verdict, words = "equal", f"equal to one process for {counted(judge.steps, 'step')}, within {within}"
-    notes = judge.notes()
+    notes = witness.replicas.notes(witness.steps) + judge.notes()
     if alone and not failure_of(alone.findings) and alone.values[0] is not None:
         notes.append(f"One process returned {_short(alone.values[0])}, and the ranks {_short(result.values)}.")
     first = difference and difference.step
