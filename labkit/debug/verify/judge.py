@@ -72,7 +72,7 @@ class Judge:
         if not found and self.one_goes_on and not self.oracle.is_fed:
             hint = "The number of steps depends on the world size, and the batches do not."
             return Difference(self.steps, UPDATE, "the ranks stop, and one process goes on", [], hint)
-        return min(found, default=None)
+        return min(found, key=lambda own: (own.step, own.order), default=None)
 
     def finding(self, difference: Difference) -> Finding:
         return difference.finding(self._ranks[difference.step])

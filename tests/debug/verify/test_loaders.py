@@ -1,0 +1,133 @@
+"""`labkit.verify` on loops as people write them: a batch size for each rank, and a sampler."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import outcome, ship_by_value
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import labkit
+
+ship_by_value(__name__)
+
+
+class Sentences(Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.arange(index, index + random.randint(3, 9)) % 19  # another length at each draw
+
+
+def pad(rows):
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=19)
+
+
+def mask(rows):
+    batch = pad(rows)
+    return batch.where(torch.rand(batch.shape) < 0.8, 0)
+
+
+def fit(mistake="", workers=0, accumulate=lambda ranks: 2, collate=pad):
+    """With padding, dropout, accumulation, a short last batch, a scaler, a schedule and scoring on rank 0."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    data = Sentences(36)
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data), collate_fn=collate, num_workers=workers)
+    model = DDP(nn.Sequential(nn.Embedding(20, 8), nn.Dropout(), nn.Linear(8, 20)))
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * len(loader))
+    if rank == 0:
+        next(iter(loader))
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        for index, batch in enumerate(loader, 1):
+            is_due = index % accumulate(ranks) == 0 or index == len(loader)
+            tokens = (batch != 19).sum()
+            if mistake != "a mean over each rank's tokens":
+                dist.all_reduce(tokens)
+                tokens = tokens / ranks
+            with contextlib.nullcontext() if is_due else model.no_sync():
+                loss = F.cross_entropy(model(batch).transpose(1, 2), batch, ignore_index=19, reduction="sum")
+                scaler.scale(loss / tokens / accumulate(ranks)).backward()
+            if is_due or (mistake == "a step under no_sync" and epoch):
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                schedule.step()
+        if rank == 0:
+            with torch.no_grad():
+                scored = sum(len(model.module(batch)) for batch in DataLoader(Sentences(10), 4, collate_fn=pad))
+    return scored if rank == 0 else None
+
+
+def verified(fn=fit, **options):
+    return outcome(lambda: fn(**options), launch=labkit.verify)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_right_loop_is_equal(workers):
+    result = verified(workers=workers)
+    assert result and result.findings == []
+    assert "for 6 steps" in repr(result) and "One process returned 10, and the ranks [10, None]" in repr(result)
+    assert "stepped with lr" not in repr(result)
+
+
+@pytest.mark.parametrize("mistake, step", [("a mean over each rank's tokens", 1), ("a step under no_sync", 4)])
+def test_a_mistake_is_found_at_its_step(mistake, step):
+    assert f"differs from one process at step {step}" in repr(verified(mistake=mistake))
+
+
+def test_a_collate_that_masks_at_random_proves_nothing():
+    result = verified(collate=mask)
+    assert result.verdict == "unknown" and "times the mean of the ranks' own" in repr(result)
+
+
+def regress(batches, accumulate=1, divide=1, average=True):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for index, x in enumerate(batches, 1):
+        (F.mse_loss(model(x), x[:, :2]) / accumulate / divide).backward()
+        if index % accumulate == 0:
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= dist.get_world_size() if average else 1
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_accumulation_that_is_divided_by_the_world_size():
+    def main():
+        data = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+        regress(DataLoader(data, 4, sampler=DistributedSampler(data)), accumulate=4 // dist.get_world_size())
+
+    assert "equal to one process for 4 steps" in repr(verified(main))
+
+
+@pytest.mark.parametrize(
+    "average, divide, verdict, words",
+    [
+        (True, False, "unknown", "The gradient applied is the mean of the ranks' own"),
+        (False, True, "unknown", "is 2 times the mean"),  # right, since the loss was divided
+        (False, False, "differs", "a sum in place of a mean"),
+    ],
+)
+def test_batches_that_are_drawn_by_hand(average, divide, verdict, words):
+    def main():
+        batches = torch.randn(5, 8, 4, generator=torch.Generator().manual_seed(dist.get_rank()))
+        regress(batches, divide=dist.get_world_size() if divide else 1, average=average)
+
+    result = verified(main)
+    assert result.verdict == verdict and words in repr(result) and "replicas of 2 tensors agree" in repr(result)
