@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import numpy as np
+
 from labkit.common.words import counted
 from labkit.debug.verify import steady
 from labkit.debug.verify.evidence import UPDATE, Difference
@@ -47,6 +49,7 @@ class Judge:
                 exchange.put(CLOSED)
                 return
 
+    @np.errstate(all="ignore")  # gradients may be infinite
     def _add(self, number: int, ranks: list[Step], references: list[Step]) -> None:
         one = references[0] if references else None
         if one and number == 1 and "more batches" in one.seen and not self.plan.in_turn:

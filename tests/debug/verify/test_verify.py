@@ -75,7 +75,10 @@ RIGHT = {
     "float64": ({"dtype": torch.float64}, ""),
     "fsdp": ({"wrap": sharded}, ""),
     "zero": ({"wrap": DDP, "optimizer": zero}, ""),
-    "dropout, BatchNorm and an odd module": ({"wrap": DDP, "middle": noisy}, "Dropout was off in both runs.\nBatchNorm"),
+    "dropout, BatchNorm and an odd module": (
+        {"wrap": DDP, "middle": noisy},
+        "Dropout was off in both runs.\nBatchNorm",
+    ),
     "a scaled rate": ({"lr": lambda: 0.01 * dist.get_world_size()}, "lr 0.02, and in one process with 0.01"),
 }
 
@@ -287,8 +290,11 @@ def slowly(optimizer):
         ({"owned": by_turns}, "equal to one process for 6 steps"),
         ({"make": lambda values: torch.optim.LBFGS(values, lr=0.1, max_iter=2)}, "equal to one process for 6 steps"),
         ({"change_loss": lambda loss, step: loss * 1.1 ** (step // 6 * dist.get_world_size())}, "step 6, the gradient"),
-        ({"schedule": slowly}, "differs from one process at step 2"),
-        ({"make": lambda values: torch.optim.SGD(values, weight_decay=1e-4 * dist.get_world_size())}, "step 1, 0.weight is"),
+        ({"schedule": slowly}, "step 3, 0.weight is stepped with lr"),
+        (
+            {"make": lambda values: torch.optim.SGD(values, weight_decay=1e-4 * dist.get_world_size())},
+            "step 1, 0.weight is",
+        ),
         ({"owned": lambda values: values[: 5 - dist.get_world_size()]}, "trains 2.bias, and no rank does"),
     ],
 )
@@ -317,9 +323,8 @@ def test_other_ways_to_differentiate_are_let_through():
         torch.func.grad(lambda own: torch.func.functional_call(layer, own, x).abs().sum())({"bias": x[0]})
         torch.vmap(layer)(x)
         (x.chunk(dist.get_world_size())[dist.get_rank()] @ layer.weight.mH + layer.bias).abs().mean().backward()
-        for parameter in layer.parameters():
-            dist.all_reduce(parameter.grad)
-            parameter.grad /= dist.get_world_size()
+        layer.weight.grad = layer.weight.grad.resolve_conj()
+        mean(layer)
         torch.optim.SGD(layer.parameters()).step()
 
     assert labkit.verify(main)
