@@ -1,5 +1,6 @@
 """What people do in notebooks, done in %%ranks cells."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -32,6 +33,26 @@ CELLS = {
             while step == 2 and not os.path.exists("bar seen"):
                 time.sleep(0.05)
     """,
+    "nested": """
+        %%ranks
+        for epoch in tqdm(range(5), desc="epoch"):
+            for batch in tqdm(range(6), desc="batch", leave=False):
+                time.sleep(0.15)
+                while (epoch, batch) == (3, 4) and not os.path.exists("bars seen"):
+                    time.sleep(0.05)
+            if rank == 0:
+                print("RESULT", epoch)
+    """,
+    "in place": """
+        %%ranks 0
+        from IPython.display import clear_output
+        for step in range(3):
+            clear_output(wait=True)
+            print("step", step)
+        loss = display(Markdown("loss **9**"), display_id=True)
+        loss.update(Markdown("loss **1**"))
+    """,
+    "four": "%%ranks 4\nrank",
     "printing": """
         %%ranks
         for second in range(7 if rank == 0 else 0):
@@ -110,6 +131,25 @@ def test_each_ranks_bar_moves_and_leaves_one_line(page, lab):
     assert len(output.inner_text().strip().splitlines()) == 2
 
 
+def test_nested_bars_leave_the_prints_and_one_line_for_each_rank(page, lab):
+    output = run(page, "nested")
+    for rank in (0, 1):
+        expect(output).to_contain_text(re.compile(rf"rank {rank}] epoch: +60%.*rank {rank}] batch: +67%"))
+    output.screenshot(path=SCREENSHOTS / "nested.png")
+    Path(lab["root_dir"], "bars seen").touch()
+    page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'")
+    expect(output).not_to_contain_text("batch")
+    lines = sorted(line.strip()[:20] for line in output.inner_text().splitlines() if line.strip())
+    results = [f"[rank 0] RESULT {epoch}" for epoch in range(5)]
+    assert lines == [*results, "[rank 0] epoch: 100%", "[rank 1] epoch: 100%"]
+
+
+def test_output_is_cleared_and_updated_in_place(page):
+    output = run(page, "in place")
+    expect(output.locator("strong")).to_have_text("1")
+    assert " ".join(output.inner_text().split()) == "[rank 0] step 2 [rank 0] loss 1"
+
+
 def test_a_rank_that_is_printing_gets_no_notice(page):
     output = run(page, "printing")
     expect(output).to_contain_text("[rank 1] 'saved'")
@@ -119,6 +159,7 @@ def test_a_rank_that_is_printing_gets_no_notice(page):
 @pytest.mark.parametrize(
     "name, advice",
     [
+        ("four", "labkit.World(ranks=4)"),
         ("time", "put %%time on the line above"),
         ("shell", "os.system('ls')"),
         ("input", "--take"),

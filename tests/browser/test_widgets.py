@@ -53,7 +53,7 @@ def output_of(page, index):
 
 def changes_its_figure(output, action):
     image = output.locator("img")
-    before = image.get_attribute("src") or ""
+    before = image.get_attribute("src") if image.count() else ""
     action()
     expect(image).not_to_have_attribute("src", before)
     expect(image).to_be_visible()
@@ -142,6 +142,22 @@ def test_findings_and_figures_read_in_a_narrow_window_in_either_theme(page, them
         page.wait_for_function("image => image.getBoundingClientRect().right <= 700", arg=image.element_handle())
         assert SMALLEST_TEXT * image.evaluate("image => image.width / image.naturalWidth") >= 8.5
     page.screenshot(path=SCREENSHOTS / f"{theme.lower()}.png")
+
+
+def test_the_last_figures_outlast_a_save_a_restart_and_a_reload(page):
+    page.set_viewport_size({"width": 1100, "height": 4200})
+    figures = [output_of(page, index).locator("img").get_attribute("src") for index in (0, 1, 2)]
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.reload()
+    page.wait_for_function("window.jupyterapp")
+    page.evaluate("async () => { await jupyterapp.restored; }")
+    command(page, "docmanager:open", path="test.ipynb")
+    for index, figure in enumerate(figures):
+        expect(output_of(page, index).locator("img")).to_be_visible()
+        expect(output_of(page, index).locator("img")).to_have_attribute("src", figure)
+    expect(output_of(page, 0).locator("table")).to_contain_text("local_sgd")
+    page.screenshot(path=SCREENSHOTS / "reloaded.png")
 
 
 def test_a_link_leads_from_the_course_page_to_an_exercise(page):
