@@ -161,11 +161,12 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
         raise ValueError(f"{path} is damaged: {error}. Move it away, and run the worksheets again.") from None
     match content:
         case {"version": 1, "verdicts": dict(verdicts)}:
-            if not all(isinstance(own, dict) and own.get("status") in list(COLOURS) for own in verdicts.values()):
-                raise ValueError(f"{path} is damaged: a verdict has an unknown status. Mend it, or move it away.")
+            for name, verdict in verdicts.items():
+                if not isinstance(verdict, dict) or verdict.get("status") not in list(COLOURS):
+                    raise ValueError(f"{path} is damaged: {name!r} has an unknown status. Use one of {list(COLOURS)}.")
             return verdicts
-        case {"version": int(version)} if version > VERSION:
-            raise ValueError(f"{path} has version {version}, and this labkit reads {VERSION}. Upgrade labkit.")
+        case {"version": version, "verdicts": _} | {"version": int(version)} if version != VERSION:
+            raise ValueError(f"{path} has version {version!r}, and this labkit reads {VERSION}. Upgrade labkit.")
     raise ValueError(f"{path} is no progress file: it holds no verdicts.")
 
 

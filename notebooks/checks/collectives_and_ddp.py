@@ -450,7 +450,7 @@ def _both_trained(inputs: list[tuple], rank: int, mistake: str = "") -> dict[str
     wholes = [whole(batches) for batches in zip(*column(inputs, 2))]
     for_value = [(x, returns) for x, returns, _ in wholes]
     every_batch = [(x, actions) for x, _, actions in wholes]
-    for_policy = {
+    for_policy: Any = {
         "never": [],
         "always": every_batch,
         "late": every_batch[every - 1 :: every],

@@ -226,7 +226,7 @@ def _with_momentum(inputs: list[tuple], rank: int, mistake: str = "") -> Named:
     mine = torch.arange(len(start)).chunk(len(inputs))[rank]
     weights = start.clone()
     momentum = torch.zeros_like(start)
-    for total in sum(column(inputs, 2)):
+    for total in torch.stack(column(inputs, 2)).sum(dim=0):
         step = total / {"sum": 1, "two": 2}.get(mistake, len(inputs))
         momentum = step if mistake == "forgets" else 0.9 * momentum + step
         weights -= lr * momentum

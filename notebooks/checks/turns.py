@@ -47,8 +47,11 @@ class Turns:
     """Made in the notebook's process, and given to every rank. The first `prompt` tensors are written without delay."""
 
     def __init__(self, ranks: int, shared: Iterable[torch.Tensor], order: Order = "in step", prompt: int = 0) -> None:
-        self.ranks, self.shared, self.order = ranks, [tensor.detach() for tensor in shared], order
+        self.ranks = ranks
+        self.shared = [tensor.detach() for tensor in shared]
+        self.order = order
         self.prompt = prompt if order == "in step" else len(self.shared)
+        # Its rows: whose turn it is, who holds the lock, who wants it, each rank's collectives, who is done, a clock.
         self.state = torch.zeros(6, ranks, dtype=torch.int64).share_memory_()
         self.state[0, 0] = ranks - 1 if order == "rank 0 behind" else 0
         self.state[1, 0] = _NOBODY
@@ -74,7 +77,9 @@ class Seat:
     """One rank's view of the turns."""
 
     def __init__(self, turns: Turns) -> None:
-        self.rank, self.outcome, self._turns = dist.get_rank(), Outcome(), turns
+        self.rank = dist.get_rank()
+        self.outcome = Outcome()
+        self._turns = turns
         self._turn, self.holder, self.wants_lock, self.collectives, self.done, self._moment = turns.state.numpy()
         self._memory = [tensor.numpy() for tensor in turns.shared]  # numpy's writes do not alarm autograd
         self._before: list[np.ndarray] = []
@@ -107,7 +112,8 @@ class Seat:
 
     def land(self) -> None:
         """Note what this turn wrote. Without the lock, take it back first and let the other ranks go."""
-        olds, news = self._before, [array.copy() for array in self._memory]
+        olds = self._before
+        news = [array.copy() for array in self._memory]
         written = [at for at, (old, new) in enumerate(zip(olds, news)) if old.tobytes() != new.tobytes()]
         delayed = [at for at in written if at >= self._turns.prompt and not self.has_lock]
         for at in delayed:
@@ -116,7 +122,8 @@ class Seat:
             self.switch()
         self._moment[0] += 1
         for at in written:
-            array, changed = self._memory[at], news[at] != olds[at]
+            array = self._memory[at]
+            changed = news[at] != olds[at]
             overwrote = at in delayed and bool((changed & (array != olds[at])).any())
             if at in delayed:
                 np.copyto(array, news[at], where=changed)
@@ -128,7 +135,8 @@ class Seat:
             self.wants_lock[self.rank] = True
             self.switch()
             self.wants_lock[self.rank] = False
-        if is_free := bool(self.holder[0] == _NOBODY):
+        is_free = bool(self.holder[0] == _NOBODY)
+        if is_free:
             self.holder[0] = self.rank
         return is_free
 
@@ -168,10 +176,12 @@ class _Operations(TorchDispatchMode):
 
     def __init__(self, seat: Seat, shared: list[torch.Tensor]) -> None:
         super().__init__()
-        self._seat, self._addresses = seat, {tensor.untyped_storage().data_ptr() for tensor in shared}
+        self._seat = seat
+        self._addresses = {tensor.untyped_storage().data_ptr() for tensor in shared}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        seat, outcome = self._seat, self._seat.outcome
+        seat = self._seat
+        outcome = seat.outcome
         if op.namespace != "c10d":
             value = op(*args, **kwargs or {})
             made = [tensor.numel() for tensor in tensors_in(value) if self._is_private(tensor)]

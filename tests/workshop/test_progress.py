@@ -58,10 +58,11 @@ def test_worksheets_that_save_at_once_lose_nothing():
     [
         (SAMPLE.read_bytes()[:80], "is damaged"),
         (b"[]", "no progress file"),
-        (b'{"version": 1, "verdicts": {"snapshot": {"status": "=1+1"}}}', "unknown status"),
+        (b'{"version": 1, "verdicts": {"snapshot": {"status": "=1+1"}}}', "'snapshot' has an unknown status"),
         (b'{"version": 2}', "Upgrade labkit"),
+        (b'{"version": "1", "verdicts": {}}', "has version '1'"),
     ],
-    ids=["cut", "list", "status", "newer"],
+    ids=["cut", "list", "status", "newer", "text"],
 )
 def test_a_file_that_cannot_be_read_is_named_and_kept(content, words, capsys):
     Path(FILE).write_bytes(content)
