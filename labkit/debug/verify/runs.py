@@ -50,15 +50,15 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
         if traced.steps == difference.step:
             witness = traced
 
-    drift = next((finding for finding in findings if finding.kind == "drift"), None)
+    proofs = [finding.kind for finding in findings if finding.kind in ("drift", "gradient")]
     failure = failure_of(findings)
     shortfall = "the ranks failed" if failure else judge.shortfall(_how_it_ended(alone, judge))
     oracle = judge.oracle
     if difference:
         findings = [witness.finding(difference), *findings]
         verdict, words = "differs", f"differs from one process at step {difference.step}"
-    elif drift:
-        verdict, words = "differs", "differs from one process, since the replicas end apart"
+    elif proofs:
+        verdict, words = "differs", f"differs from one process, as the {proofs[0]} finding shows"
     elif shortfall:
         verdict, words = "unknown", f"unknown whether it equals one process: {shortfall}"
     else:
