@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -106,6 +106,10 @@ def idiom_fsdp1():
     model, alone = trains_as_one_process(lambda model: FullyShardedDataParallel(model, device_id=RANK))
     state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     torch.testing.assert_close(state, {} if RANK else dict(alone.state_dict()))
+
+
+def idiom_fsdp1_with_offloading():
+    trains_as_one_process(lambda model: FullyShardedDataParallel(model, device_id=RANK, cpu_offload=CPUOffload(True)))
 
 
 def idiom_sharded_attention():

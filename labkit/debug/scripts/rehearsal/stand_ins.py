@@ -215,6 +215,7 @@ def _replace_gpu_only_parts() -> None:
 
     _redirect(fsdp.FullyShardedDataParallel, "__init__", device_id=_returns(CPU))
     _stand_in(fsdp._flat_param.FlatParamHandle, to_cpu=_no_context)  # it would free the only copy
+    torch.cpu.Stream.synchronize = _nothing  # type: ignore[attr-defined]  # FSDP calls it when it offloads
     _stand_in(fsdp._init_utils, _check_module_states_for_sync_module_states=_nothing)
     # The first of these asks NCCL about bfloat16.
     _stand_in(DistributedDataParallel, _check_comm_hook=_nothing, _passing_sync_batchnorm_handle=_nothing)
