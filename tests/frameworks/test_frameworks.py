@@ -60,12 +60,7 @@ def test_accelerate_joins_the_world_of_a_function():
 
 
 def test_a_model_of_transformers_keeps_its_auxiliary_loss_on_a_rank():
-    from transformers import MixtralConfig, MixtralForCausalLM
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = MixtralForCausalLM(MixtralConfig(vocab_size=16, num_hidden_layers=1, output_router_logits=True, **sizes))
-
-    def auxiliary_loss():
-        return model(torch.arange(8)[None]).aux_loss.item()
-
-    assert auxiliary_loss() > 0 and healthy(auxiliary_loss) == [pytest.approx(auxiliary_loss())] * 2
+    """In a process of its own, since transformers imports a package that has the name of tests/kernels.py."""
+    printed = subprocess.check_output([sys.executable, PROGRAMS / "auxiliary_loss.py"], timeout=3 * PATIENCE)
+    here, *on_ranks = json.loads(printed)
+    assert here > 0 and on_ranks == [pytest.approx(here)] * 2

@@ -146,6 +146,11 @@ def idiom_collectives():
     assert (mean.item(), names, torch.cat(swapped).tolist()) == (1, [0], [0, 1])
 
 
+def idiom_averaging_integers():
+    dist.all_reduce(count := torch.tensor(3 + 3 * RANK, device=DEVICE), dist.ReduceOp.AVG)
+    assert count.item() == 4
+
+
 def idiom_shapes_that_only_nccl_takes():
     dist.all_gather_into_tensor(stacked := torch.empty(2, 3, device=RANK), torch.full((3,), RANK + 1.0, device=RANK))
     dist.reduce_scatter_tensor(row := torch.empty(3, device=RANK), stacked)
