@@ -10,20 +10,21 @@ one. A step that raises has no `after`. A step that is given a closure computes 
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, Self
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from labkit.common.frames import Role, declare
+from labkit.common.frames import Role, declare, walk
+from labkit.common.torch_internals import out_of_sight
 
 declare(__file__, Role.HOOK)
 
 _STEP = Optimizer.profile_hook_step(print).__code__  # torch wraps every optimizer's step in this code
 _subscriptions: list["Subscription"] = []
 _hooks: list[RemovableHandle] = []
+_unfinished = 0  # steps that have begun and not ended, whether they are nested, in other threads, or have raised
 
 
 @dataclass(eq=False)
@@ -49,8 +50,8 @@ def subscribe(
 ) -> Subscription:
     """Subscriptions nest: the latest is the last to hear before a step, and the first to hear after it."""
     if not _hooks:  # they stay, because torch does not let a hook be removed during a step
-        _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
-        _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
+        _hooks.append(register_optimizer_step_pre_hook(out_of_sight(_before_step)))
+        _hooks.append(register_optimizer_step_post_hook(out_of_sight(_after_step)))
     _subscriptions.append(Subscription(before, after))
     return _subscriptions[-1]
 
@@ -60,24 +61,23 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if _subscriptions and not _is_nested():
+    global _unfinished
+    _unfinished += 1
+    if _subscriptions and not (_unfinished > 1 and _is_nested()):
         for subscription in _subscriptions[:]:
             if subscription.before:
                 subscription.before(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if _subscriptions and not _is_nested():
+    global _unfinished
+    _unfinished -= 1
+    if _subscriptions and not (_unfinished > 0 and _is_nested()):
         for subscription in _subscriptions[::-1]:
             if subscription.after:
                 subscription.after(optimizer)
 
 
 def _is_nested() -> bool:
-    """The stack is asked, because a counter would go wrong with threads, and after a step that raised."""
-    open_steps = 0
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        open_steps += frame.f_code is _STEP
-        frame = frame.f_back
-    return open_steps > 1
+    """Only the stack can tell, and it is asked only if another step is unfinished."""
+    return sum(frame.f_code is _STEP for frame in walk(sys._getframe())) > 1

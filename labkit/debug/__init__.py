@@ -11,7 +11,7 @@ import argparse
 
 from labkit.common.frames import Role, declare
 from labkit.debug import checks
-from labkit.debug.checks import listeners
+from labkit.debug.checks import running
 from labkit.debug.recorded import commands
 from labkit.debug.recorded.folder import read_folder
 from labkit.debug.scripts import run
@@ -28,9 +28,8 @@ def _add_commands(parsers: argparse._SubParsersAction) -> None:
 
 
 debugger.warnings = checks.WARNINGS
-debugger.install = listeners.install
-debugger.make_checks = checks.Checks
-debugger.findings = checks.findings
+debugger.make_checks = running.Checks
+debugger.findings = running.findings
 debugger.read_folder = read_folder
 debugger.load_verification = Verification._from_data
 debugger.add_commands = _add_commands

@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from labkit.common.words import name_ranks
+from labkit.show.panel import Panel
 from labkit.show.style import (
     ACTIVITIES,
     GREEN,
@@ -25,17 +27,19 @@ from labkit.show.style import (
     draw_bars,
     literal,
     new_figure,
-    png,
+    rank_colour,
     tidy,
+    time_unit,
 )
 
 _SPAN_COLOURS = (GREEN, PINK, SKY, YELLOW, RED, GREY)
+_TRAINING_COLOURS = {"step": INK, "evaluation": ACTIVITIES["evaluation"]}
 _EDGES = {"edgecolors": "white", "linewidths": 0.4}
 _MOST_COLUMNS = 4
 _MOST_LINES = 3  # of code, under a timeline
 _CHARACTERS = 88  # of 9 points, across a figure
 
-Step = tuple[str, str, str]  # what a rank did, where, and that line of code
+Action = tuple[str, str, str]  # what a rank did, where, and that line of code
 
 
 def draw(
@@ -49,10 +53,11 @@ def draw(
     """A lane per rank: what its own thread did above, and its calls in flight below."""
     last = max((until for _, until in lifetimes.values()), default=0.0)
     first = table.groupby("rank")["start"].min().max() if dropped and len(table) else 0.0
-    start, end = first if start is None else start, max(last, 1e-6) if end is None else end
+    start = first if start is None else start
+    end = max(last, 1e-6) if end is None else end
     if not start < end:
         raise ValueError(f"start must be before end; got {start:g} and {end:g}. The run lasted {last:.3g} seconds.")
-    unit, scale = ("ms", 1e3) if end < 2 else ("s", 1.0)
+    unit, scale = time_unit(max(end - start, end / 1000))  # or a narrow window far out would have endless digits
     window = start * scale, end * scale
     table = table.assign(end=table["end"].fillna(table["rank"].map({r: life[1] for r, life in lifetimes.items()})))
     table = table[(table["end"] >= start) & (table["start"] <= end)]
@@ -72,16 +77,24 @@ def draw(
         )
         _draw_spans(axes, own[own["kind"] == "span"], window, lane, span_colours)
         _draw_calls(axes, own[own["kind"] == "call"], window, lane, height)
+        for kind, colour in _TRAINING_COLOURS.items():
+            rows = own[own["kind"] == kind]
+            draw_bars(axes, rows["start"], rows["end"], window, lane + 0.04 - height, height, colour)
 
     _mark(axes, longest, window, list(lifetimes))
     below: dict = {"xycoords": (axes.transAxes, axes.xaxis.label), "xytext": (0, -6), "textcoords": "offset points"}
     axes.annotate(literal("\n".join(key)), (0, 0), va="top", fontsize=9, color=INK, **below)
-    heading = textwrap.fill(title or "What each rank did: its own thread above, its calls in flight below", 76)
+    layout = ": its own thread above, its calls in flight below" if len(longest) else ""
+    heading = textwrap.fill(title or f"What each rank did{layout}", 76)
     cut = f"\nThe first {dropped:,} calls were cut from the record." if dropped else ""
     tidy(axes, heading + cut, xlabel=f"time since the first rank started ({unit})", xlim=window)
     axes.set_ylim(max(len(lifetimes), 1) - 0.5, -0.5)
-    axes.set_yticks(range(len(lifetimes)), [f"rank {rank}" for rank in lifetimes])
-    keys = {name: ACTIVITIES[name] for name in ("compute", "waiting", "communication")}
+    axes.set_yticks(range(len(lifetimes)), [name_ranks([rank]) for rank in lifetimes])
+    for rank, tick in zip(lifetimes, axes.yaxis.get_major_ticks()):
+        tick.tick1line.set(markeredgecolor=rank_colour(rank), markeredgewidth=10)
+    kinds = set(table["kind"])
+    keys = {name: ACTIVITIES[name] for name in ("compute", "waiting", "communication")[: 3 if "call" in kinds else 1]}
+    keys |= {kind: colour for kind, colour in _TRAINING_COLOURS.items() if kind in kinds}
     keys |= dict(itertools.islice(span_colours.items(), len(_SPAN_COLOURS)))
     handles = [Patch(color=colour, label=literal(name[:20])) for name, colour in keys.items()]
     figure.legend(
@@ -159,27 +172,30 @@ def _label(
 
 def zoomable(draw: Callable[[float, float], Figure], seconds: float) -> widgets.Widget:
     """A slider that picks the stretch of a timeline to look at."""
-    length = max(seconds, 1e-3) * 1e3
+    unit, scale = time_unit(max(seconds, 1e-3))
+    length = max(seconds, 1e-3) * scale
     stretch = widgets.FloatRangeSlider(
         value=(0, length),
         max=length,
         step=length / 100_000,
-        description="ms",
+        description=unit,
         continuous_update=False,
         layout={"width": "95%"},
     )
-    image = widgets.Image(format="png", layout={"width": "100%", "max_width": "760px"})
+    panel = Panel([stretch])
 
     def redraw(_: object = None) -> None:
         start, end = stretch.value
-        image.value = png(draw(start / 1e3, max(end, start + stretch.step) / 1e3))
+        panel.show(draw(start / scale, max(end, start + stretch.step) / scale))
 
     stretch.observe(redraw, "value")
     redraw()
-    return widgets.VBox([stretch, image])
+    return panel
 
 
-def draw_last_calls(earlier: Mapping[int, Sequence[Step]], ends: Mapping[int, Step], kind: str, title: str) -> Figure:
+def draw_last_calls(
+    earlier: Mapping[int, Sequence[Action]], ends: Mapping[int, Action], kind: str, title: str
+) -> Figure:
     """A column per rank: its `earlier` calls, newest first, and then how it ended, if that is known."""
     # Where not all fit, show one rank of each behaviour first.
     one_of_each = {step[0]: rank for rank, step in sorted(ends.items(), reverse=True)}
@@ -193,7 +209,8 @@ def draw_last_calls(earlier: Mapping[int, Sequence[Step]], ends: Mapping[int, St
             where = _cut(f"{location.rpartition(', ')[2]}: {source}", characters)
             boxes[x, depth - back] = _wrapped([doing, where], characters), PALE
         end = ends.get(rank, ("stopped by labkit, or finished", "", ""))
-        boxes[x, depth] = _wrapped(end, characters), RED if end[1] else ORANGE if rank in ends else GREY
+        without_line = ORANGE if rank in ends else GREY
+        boxes[x, depth] = _wrapped(end, characters), RED if end[1] else without_line
     heights = [1 + max((len(boxes[at][0]) for at in boxes if at[1] == row), default=0) for row in range(depth + 1)]
     tops = [0, *itertools.accumulate(heights)]
 
@@ -210,7 +227,7 @@ def draw_last_calls(earlier: Mapping[int, Sequence[Step]], ends: Mapping[int, St
     axes.set(xlim=(-0.5, max(len(ranks), 1) - 0.5), ylim=(tops[-1], 0), yticks=[], ylabel="calls, earliest first")
     mark = "first disagreement" if kind in ("mismatch", "deadlock") else kind
     axes.set_xlabel(f"\N{UPWARDS ARROW} {mark}", color=RED, fontweight="bold")
-    axes.set_xticks(range(len(ranks)), [f"rank {rank}" for rank in ranks], fontweight="bold")
+    axes.set_xticks(range(len(ranks)), [name_ranks([rank]) for rank in ranks], fontweight="bold")
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
     return figure

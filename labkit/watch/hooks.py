@@ -20,7 +20,6 @@ from labkit.common.torch_internals import out_of_sight
 from labkit.watch import queues, recorder, torch_internals
 from labkit.watch.operators import Invocation
 from labkit.watch.recorder import current_recorder
-from labkit.watch.registry import debugger
 from labkit.watch.torch_internals import MAKE_GROUP, Operator, Target
 
 before_call: list[Callable[[], None]] = []  # run just before each watched call
@@ -47,7 +46,6 @@ def install() -> str | None:
         _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_begin", recorder.pause_from))
         _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_end", recorder.resume_after))
         _patches.extend(queues.install())
-        debugger.install(_patches)
     except (AttributeError, ImportError, TypeError, RuntimeError) as error:
         uninstall()
         return str(error)

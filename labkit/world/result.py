@@ -24,9 +24,13 @@ if TYPE_CHECKING:
     from ipywidgets import Widget
     from matplotlib.figure import Figure
 
+_TRAINING_COLUMNS = {"rank": int, "parameter": str, "shared": bool, "gradients": int, "steps": int}
+
 
 class Result:
     """`values` is a list by rank, and `findings` lists what went wrong between the ranks."""
+
+    _KIND = "Result"  # in a saved file
 
     def __init__(self, values: list[Any], findings: list[Finding], record: Record) -> None:
         self.values = values
@@ -49,6 +53,28 @@ class Result:
         """A row for each `labkit.span`."""
         spans = self._table.loc[self._table["kind"] == "span", ["rank", "op", "start", "end"]]
         return spans.rename(columns={"op": "name"}).reset_index(drop=True)
+
+    @functools.cached_property
+    def training(self) -> "pd.DataFrame":
+        """A row per process and parameter: whether it is shared, and the backward passes and steps that it had."""
+        import pandas as pd
+
+        rows = [
+            (row["rank"], row["name"], bool(row["memory"]), row["gradients"], row["steps"])
+            for row in self._record.training.get("rows", ())
+        ]
+        table = pd.DataFrame(rows, columns=list(_TRAINING_COLUMNS)).astype(_TRAINING_COLUMNS)
+        return table.sort_values("rank", kind="stable", ignore_index=True)
+
+    @property
+    def facts(self) -> list[str]:
+        """What the ledger of training shows, in sentences. Unlike a finding, a fact need not be a mistake."""
+        return [fact for facts in self._record.training.get("facts", {}).values() for fact in facts]
+
+    @property
+    def failed_checks(self) -> dict[str, str]:
+        """The checks that raised an error of their own and were switched off, with that error."""
+        return dict(self._record.training.get("failed", {}))
 
     @property
     def dropped_calls(self) -> int:
@@ -78,11 +104,16 @@ class Result:
         """This result with the times that it would have had with a core for each rank, and such links between them."""
         if failure := next((finding for finding in self.findings if finding.kind in FAILURES), None):
             raise ValueError(f"This run cannot be replayed: it ended in a failure ({failure.kind}). Mend that first.")
-        return Result(self.values, self.findings, check_network(network).replay(self._record))
+        record = check_network(network).replay(self._record)
+        record.training = self._record.training
+        return Result(self.values, self.findings, record)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write one file that `labkit.load` opens. Values that are not plain data are left out, with a warning."""
-        archive.write(path, "Result", {"values": self.values, "findings": self.findings, "record": self._record})
+        """Write one file that `labkit.load` opens. A value that is not plain data raises before anything is written."""
+        archive.write(path, self._KIND, self._to_data())
+
+    def _to_data(self) -> dict[str, Any]:
+        return {"values": self.values, "findings": self.findings, "record": self._record}
 
     @classmethod
     def _from_data(cls, data: dict[str, Any]) -> "Result":
@@ -90,7 +121,8 @@ class Result:
 
     def _last_calls(self, failure: Finding) -> tuple[dict, dict]:
         """By rank: its calls before the failure, newest first, and its part in the failure."""
-        marked, earlier = dict(failure._marked), {}
+        marked = dict(failure._marked)
+        earlier = {}
         for rank in self._record.logs:
             sites = (call.site() for call in self._record.calls(rank) if call.index < marked.get(rank, math.inf))
             earlier[rank] = [(site.doing, site.location, site.source) for site in itertools.islice(sites, 4)]
@@ -106,17 +138,34 @@ class Result:
         cut = f" (the first {self.dropped_calls:,} were cut from the record)" if self.dropped_calls else ""
         findings = ", ".join(finding.kind for finding in self.findings) or "none"
         watched = f"{calls}{cut}, findings: {findings}" if self._record.watched else "not watched"
+        if self.failed_checks:
+            watched += f", checks that failed: {listed(self.failed_checks)}"
         modelled = f" modelled on {self._record.network}" if self._record.network else ""
         return f"{counted(len(self.values), 'rank')}{modelled}, {watched}"
 
+    def _closing_lines(self) -> list[str]:
+        """The facts, and what was not checked."""
+        failed = [
+            f"not checked: {kind}, because that check failed ({why})." for kind, why in self.failed_checks.items()
+        ]
+        return [*self.facts, *failed, *self._unchecked()]
+
+    def _unchecked(self) -> list[str]:
+        has_trained = any(row["gradients"] for row in self._record.training.get("rows", ()))
+        if has_trained and len(self._record.lifetimes) > 1:
+            return ["not checked: whether the gradients are those of one process. `labkit verify` does that."]
+        return []
+
     def __repr__(self) -> str:
-        return f"<Result of {self._summary()}; values: {reprlib.repr(self.values)}>"
+        heading = f"<Result of {self._summary()}; values: {reprlib.repr(self.values)}"
+        return "\n  ".join([heading, *self._closing_lines()]) + ">"
 
     def _repr_html_(self) -> str:
         from labkit.show.html import values_by_rank
 
         ranks = sorted(self._record.lifetimes) if len(self._record.lifetimes) == len(self.values) else None
-        return values_by_rank(dict(zip(ranks or range(len(self.values)), self.values)), self._summary())
+        values = dict(zip(ranks or range(len(self.values)), self.values))
+        return values_by_rank(values, "\n".join([self._summary(), *self._closing_lines()]))
 
 
 def check_network(network: Network) -> Network:

@@ -36,7 +36,7 @@ def test_program(path):
         for site in finding.sites:
             assert site.filename == str(path)
             assert site.source == path.read_text().splitlines()[site.lineno - 1].strip()
-            assert "DDP(" in site.source if kind == "drift" else site.source.endswith("# <- here")
+            assert "step()" in site.source if kind == "drift" else site.source.endswith("# <- here")
             assert site.source in str(finding)
         if kind != "ddp" and path.stem != "new_group_own_members":  # there, the first to fail ends the run
             assert {site.rank for site in finding.sites} == RANKS_WITH_SITES.get(path.stem, {0, 1})

@@ -1,25 +1,17 @@
-"""What a check is. Each has a file of its own: what it notes in a rank, how it compares the ranks, and its words."""
+"""What a check is. Each has a file of its own: what it notes in a process, how it compares the ranks, and its words."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-import torch
-
-from labkit.common.frames import users_place
-from labkit.debug.checks.listeners import LISTENERS
+from labkit.common.frames import Place, users_place
+from labkit.common.words import PARENT, name_ranks
+from labkit.debug.checks.ledger import Ledger, Step
 from labkit.watch.agreement import Terms
 from labkit.watch.findings import Explanation, Finding, Site, site_at
 from labkit.watch.operators import Payload
 from labkit.watch.record import Call, Record
-from labkit.watch.torch_internals import Target
-
-if TYPE_CHECKING:
-    from labkit.debug.checks.models import Models
-    from labkit.watch.recorder import Recorder
-
-Method = TypeVar("Method", bound=Callable)
-ENOUGH = object()
+from labkit.watch.recorder import Recorder
 
 
 @dataclass
@@ -28,22 +20,28 @@ class Evidence:
     record: Record
     ask: Callable[[int, Any], Any]  # puts a question to a rank's `answer`; None comes back once the rank has gone
 
+    @property
+    def noun(self) -> str:
+        """What the processes are called: they are workers if a script has started them."""
+        return "worker" if PARENT in self.record.lifetimes else "rank"
+
+    def who(self, ranks: Iterable[int]) -> str:
+        return name_ranks(ranks).replace("rank", self.noun)
+
 
 class Check:
-    """Override what you need. If a method raises in a rank, the check is switched off and the user's code goes on.
+    """Override what you need. If a method raises, this check alone is switched off, and the result names it.
 
-    A mistake in a loop shows early, so a check hears of a sample: the first 16 of each line's calls of one size and of
-    each optimizer's steps, and then 5 in every 256. While `insists` is true, it hears of them all.
+    To hear of a function of torch, mark a method with `before` or `after` from listeners.py.
     """
 
     kind: ClassVar[str]  # of its findings, and its name for `ignore`
-    insists = False
+    warns = True  # false if it only states facts, or explains errors
+    listens_from = "on_begin"  # or "on_shared", so that it costs nothing until a model is in shared memory
 
-    def __init__(self, recorder: "Recorder", models: "Models") -> None:
-        self.recorder, self.models = recorder, models
-
-    def start(self) -> None:
-        """Once, when the process starts to be watched."""
+    def __init__(self, recorder: Recorder, ledger: Ledger) -> None:
+        self.recorder = recorder
+        self.ledger = ledger
 
     def on_begin(self) -> None:
         """Before each function, cell or script. A live rank runs many, and reports each mistake with its own."""
@@ -52,22 +50,28 @@ class Check:
         """After it has returned or raised, and before its value is packed."""
 
     def on_call(self, call: Call, payload: Payload, terms: list[Terms]) -> None:
-        """Before a call. Terms that are added to the list must agree between the ranks, or it is a mismatch."""
+        """Before the first 16 of each line's calls of one size, and then before 5 in every 256.
+
+        Terms that are added to the list must agree between the ranks, or it is a mismatch.
+        """
 
     def on_async(self, call: Call, payload: Payload) -> None:
-        """A call has begun whose handle is the user's to wait for."""
+        """One of those calls has begun, and its handle is the user's to wait for."""
 
     def on_wait(self, call: Call) -> None:
         """The rank is about to wait for a call."""
 
     def on_unwaited(self, call: Call) -> None:
-        """Nobody will."""
+        """Nobody is going to wait for this call."""
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Before a step of any optimizer."""
+    def on_backward(self, losses: tuple) -> None:
+        """After every backward pass."""
 
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """After it."""
+    def before_step(self, optimizer: Any) -> None:
+        """Before every step of an optimizer."""
+
+    def on_step(self, step: Step) -> None:
+        """After every step, of an optimizer or by hand."""
 
     def explain(self, error: BaseException) -> Explanation | None:
         """Better words for an error that has ended the rank's work."""
@@ -79,43 +83,26 @@ class Check:
         """What is too large for the notes, if `findings` asks for it."""
 
     @staticmethod
-    def findings(evidence: Evidence) -> Iterator[Finding]:
-        """Compare the ranks' notes. This runs outside the ranks, after a failure too."""
+    def findings(evidence: Evidence) -> Iterator[Finding | str]:
+        """Compare the ranks' notes, outside the ranks. A string is a fact, which a correct program might show too."""
         yield from ()
 
 
-def before(owner: Any, name: str) -> Callable[[Method], Method]:
-    """Have a check's method called, with the same arguments, before each call of a function of torch.
-
-    If it returns ENOUGH, it is not called again until there is a new model or piece of work.
-    """
-    return _listening((owner, name), 0)
+def note_of(what: Call | str, place: Place | None = None, **more: Any) -> dict[str, Any]:
+    """A note of a call, or of what the rank is doing at a line of the user's: by default, the present one."""
+    return {"place": what.place if isinstance(what, Call) else place or users_place(), "doing": str(what), **more}
 
 
-def after(owner: Any, name: str) -> Callable[[Method], Method]:
-    """Likewise after it, with the result ahead of the arguments."""
-    return _listening((owner, name), 1)
-
-
-def _listening(target: Target, moment: int) -> Callable[[Method], Method]:
-    def mark(method: Method) -> Method:
-        vars(method).setdefault("listens_in", []).append(LISTENERS.setdefault(target, ([], []))[moment])
-        return method
-
-    return mark
-
-
-def sighting(what: Call | str, **more: Any) -> dict[str, Any]:
-    """A note of a call, or of what the rank is doing at the user's present line."""
-    return {"place": what.place if isinstance(what, Call) else users_place(), "doing": str(what), **more}
-
-
-def by_line(sightings: dict[int, list[dict]]) -> Iterator[tuple[dict, list[Site]]]:
-    """For each line where a rank saw something: the first such note, and a site for each of those ranks."""
+def by_line(notes: dict[int, list[dict]]) -> Iterator[tuple[dict, list[Site]]]:
+    """For each line where a rank made a note: the first such note, and a site for each of those ranks."""
     lines: dict[tuple, dict[int, dict]] = {}
-    for rank, notes in sorted(sightings.items()):
-        for note in notes:
-            lines.setdefault(tuple(note["place"][:2]), {}).setdefault(rank, note)
-    for notes_by_rank in lines.values():
-        sites = [site_at(rank, note["place"], note["doing"]) for rank, note in notes_by_rank.items()]
-        yield next(iter(notes_by_rank.values())), sites
+    for rank, own in notes.items():
+        for note in own:
+            lines.setdefault((*note["place"][:2], note.get("mistake")), {}).setdefault(rank, note)
+    for by_rank in lines.values():
+        sites = [site_at(rank, note["place"], note["doing"]) for rank, note in by_rank.items()]
+        yield next(iter(by_rank.values())), sites
+
+
+def location(place: Place) -> str:
+    return site_at(0, place, "").location

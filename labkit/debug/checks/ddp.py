@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from labkit.common.frames import TORCH
 from labkit.common.words import listed
 from labkit.debug.checks import torch_internals
-from labkit.debug.checks.check import Check, after, before
-from labkit.debug.checks.models import Wrapped
+from labkit.debug.checks.check import Check
+from labkit.debug.checks.listeners import after, before
+from labkit.debug.checks.models import named
+from labkit.debug.checks.replicas import Wrapped
 from labkit.watch.findings import Explanation
 
 _LIGHTNINGS_WORDS = "has parameters that were not used in producing the loss"  # in place of the first below
@@ -27,8 +29,9 @@ _REDUCER_ERRORS = (
 
 class Reducer(Check):
     kind = "ddp"
+    warns = False
 
-    def start(self) -> None:
+    def on_begin(self) -> None:
         self._wrapping: dict[str, str] | None = None
 
     @before(DistributedDataParallel, "__init__")
@@ -44,7 +47,7 @@ class Reducer(Check):
         return self._wrapping
 
     def explain(self, error: BaseException) -> Explanation | None:
-        models = list(self.models.wrapped.values())
+        models = list(self.ledger.wrapped.values())
         if models and isinstance(error, RuntimeError) and any(words in str(error) for words in _REDUCER_ERRORS):
             return _explain(error, str(error), _model_at_fault(error, models))
         return None
@@ -91,12 +94,12 @@ def _indices(pattern: str, message: str) -> list[int]:
 
 def _model_at_fault(error: BaseException, models: list[Wrapped]) -> Wrapped:
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    named = re.search(r"Parameter at index (\d+) with name (\S+)", str(error))
+    match = re.search(r"Parameter at index (\d+) with name (\S+)", str(error))
     for model in reversed(models):
         if model.wrapper() is not None and any(caller is model.wrapper() for caller in callers):
             return model
     for model in reversed(models):
-        if named and list(model.reduced)[int(named[1]) :][:1] == [named[2]]:
+        if match and list(model.reduced)[int(match[1]) :][:1] == [match[2]]:
             return model
     return models[-1]
 
@@ -164,7 +167,7 @@ def _graph_changed(message: str, model: Wrapped) -> Explanation:
 
 def _outline(module: nn.Module) -> dict[str, str]:
     outline = {}
-    for name, value in [*module.named_parameters(), *module.named_buffers()]:
+    for name, value in [*named(module).items(), *module.named_buffers()]:
         if not nn.parameter.is_lazy(value):
             frozen = "frozen " if isinstance(value, nn.Parameter) and not value.requires_grad else ""
             outline[name] = f"{frozen}{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -1,7 +1,14 @@
-"""`drift`: replicas that should be equal, and are not. Ranks send checksums, and blocks that differ are fetched."""
+"""`drift`: replicas that should be equal, and are not.
+
+each step    a checksum of a sample of the weights goes into a History, which later says when they parted
+the end      exact checksums, by block, say whether they did
+outside      the blocks that differ are fetched from the ranks, for the distance
+"""
 
 import math
-from collections.abc import Callable, Iterator
+import weakref
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,49 +16,37 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from labkit.common.frames import Place, users_place
-from labkit.common.tensors import fingerprint, is_dense, is_shared, plain
-from labkit.common.words import listed, name_ranks
-from labkit.debug.checks.check import Check, Evidence, after, before, sighting
-from labkit.debug.checks.models import HELD_BYTES, Wrapped, parameters_of
+from labkit.common.frames import Place
+from labkit.common.tensors import plain
+from labkit.common.words import counted, listed, name_ranks
+from labkit.debug.checks import replicas
+from labkit.debug.checks.check import Check, Evidence, note_of
+from labkit.debug.checks.ledger import Step
+from labkit.debug.checks.replicas import Replica, Wrapped
+from labkit.debug.checks.samples import History, checksum
 from labkit.watch.agreement import Terms, digest
 from labkit.watch.findings import Finding, site_at
 from labkit.watch.operators import Payload
 from labkit.watch.record import Call
 
-_BLOCK = 1 << 18  # elements per fingerprint
 _MOST_BLOCKS = 4  # fetched per parameter; beyond that, the distance is a lower bound
-_IN_THE_LOOP = 16  # backward passes: an edit that comes again within so many is part of training
 
-_KINDS = {  # what differs, what was done at its line, and the fix
-    "DDP": ("replicas of a DDP model", "wrapped the model", ""),
-    "by hand": (
-        "replicas of a model whose gradients are averaged by hand",
-        "averaged its gradients",
-        "Equal gradients keep a difference as it is. Broadcast rank 0's weights before the first step (or seed alike "
-        "while building the model), and give every rank the same steps, edits and learning rate.",
-    ),
-    "sharded": (
-        "replicated parts of a sharded model",
-        "stepped them",
-        "Nothing averages the gradients of what is not sharded. Build the model from one seed. Give the ranks of a "
-        "tensor-parallel group the same batches and the same dropout; under FSDP, call fully_shard on the root too.",
-    ),
+_SUBJECTS = {
+    "DDP": "replicas of a DDP model",
+    "by hand": "replicas of a model whose gradients are averaged by hand",
+    "sharded": "replicated parts of a sharded model",
 }
-_CAUSES = {
+_HINTS = {
     "unfrozen": "DDP averages only the parameters that required a gradient when it wrapped the model, and {} did "
     "not. Wrap the model while they are trainable, or wrap it again after unfreezing them.",
     "replaced": "DDP averages only the Parameter objects that it wrapped, and {} came later. Edit weights in place "
     "(with torch.no_grad(): p.copy_(...)), or wrap the model after changing it.",
+    "start": "Equal gradients keep a difference as it is. Broadcast rank 0's weights before the first step, or build "
+    "and load the model alike on every rank.",
+    "later": "Averaging gradients never brings weights together again, so look for what the ranks did differently "
+    "to the weights or to their gradients. `labkit verify` names the first write that differs.",
 }
-_USUAL_CAUSES = (
-    "DDP averages gradients and never compares weights, so a difference stays. Likely causes: forward through "
-    ".module instead of the wrapper, a step under no_sync(), .half() after wrapping, a parameter left out of the last "
-    "backward, or a step, an edit or a learning rate that is not the same on every rank. Do the same to the weights "
-    "everywhere, or broadcast them afterwards."
-)
 
 
 def replica_distance(module: nn.Module, group: dist.ProcessGroup | None = None) -> float:
@@ -61,249 +56,205 @@ def replica_distance(module: nn.Module, group: dist.ProcessGroup | None = None) 
     parts = [parameter.detach().reshape(-1).double() for parameter in module.parameters()]
     if not parts:
         return 0.0
-    values = torch.cat(parts)
-    missing = values.isnan().double()  # MAX does not carry a NaN reliably, and NaN on one rank only is a difference
-    values = torch.cat([values.nan_to_num(), missing * torch.finfo(torch.float32).max])
+    values, huge = torch.cat(parts), torch.finfo(torch.float32).max
+    # MAX does not carry a NaN reliably, and NaN on one rank only is a difference.
+    values = torch.cat([values.nan_to_num(), values.isnan().double() * huge])
     extremes = torch.stack([values, -values])
     dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
     distance = extremes.sum(dim=0).max().item()
-    return float("inf") if distance >= torch.finfo(torch.float32).max else distance
+    return math.inf if distance >= huge else distance
 
 
 @dataclass
-class _Replica:
-    """Parameters that are kept in step by something other than DDP."""
-
-    how: str  # a key of _KINDS
-    place: Place
-    values: dict[str, torch.Tensor] = field(default_factory=dict)
-    gradients: list[int] = field(default_factory=list)  # fingerprints at the first steps, where those are the only sign
+class _Progress:
+    steps: int = 0
+    history: History = field(default_factory=History)
+    lines: dict[Place, int] = field(default_factory=dict)  # that step it, and the first step at each
+    first: dict | None = None  # a note of the first step after which it differed, if every step is compared
+    calls: int = 0  # made before the latest step
+    steps_since_call: int = 0
+    is_used: bool = False  # whether the ranks have combined results since an edit after its last step
 
 
 class Drift(Check):
     kind = "drift"
 
-    def start(self) -> None:
-        self._steps_since: dict[int, tuple[int, int]] = {}
-        self._first_difference: dict[str, dict] = {}
-
     def on_begin(self) -> None:
+        self._progress: weakref.WeakKeyDictionary[Replica, _Progress] = weakref.WeakKeyDictionary()
         self._notes: dict[str, dict] = {}
-        self._others: dict[str, _Replica] = {}
-        self._held: set[int] = set()
-        self._reduced: tuple[Call | None, int] = None, 0  # the user's last all_reduce, and the elements since a step
-        self._as_trained: dict[str, tuple[int, dict]] = {}  # backward passes so far, and checksums
-        self._edited_at: dict[str, float] = {}
-        self._exchanges_tokens, self._bytes = False, 0
-        self.insists = self.recorder.checks.drift_every_step
+        self._has_joined = False
 
-    @after(DistributedDataParallel, "register_comm_hook")
-    def _note_hook(self, _: None, wrapper: DistributedDataParallel, state: Any, hook: Callable) -> None:
-        if getattr(hook, "__name__", "") == "post_localSGD_hook":
-            for model in self.models.wrapped.values():
-                model.may_differ |= model.wrapper() is wrapper
+    def on_step(self, step: Step) -> None:
+        for key, replica in self.ledger.replicas.items():
+            if replica.may_differ or replica.entries.keys().isdisjoint(step.entries):
+                continue
+            own = self._progress.get(replica) or self._progress.setdefault(replica, _Progress())
+            own.steps += 1
+            own.is_used = False
+            own.lines.setdefault(step.place, own.steps)
+            if own.history.wants(own.steps):
+                own.history.add(own.steps, hash(tuple(_checksum(entry, step) for entry in replica.entries)))
+            if self.ledger.drift_every_step and isinstance(replica, Wrapped) and not (own.first or step.by_hand):
+                self._compare_now(key, replica, own, step)
 
-    def _replicas(self) -> dict[str, Wrapped]:
-        return {key: model for key, model in self.models.wrapped.items() if model.group.key and not model.may_differ}
+    def _compare_now(self, key: str, replica: Wrapped, own: _Progress, step: Step) -> None:
+        """Steps are paired by the calls before them, since under Join the ranks take different numbers of steps."""
+        calls = self.recorder.counts.get(replica.group, 0)
+        own.steps_since_call = own.steps_since_call + 1 if calls == own.calls else 1
+        own.calls = calls
+        stepped = {name: entry.tensor() for entry, name in replica.entries.items() if entry in step.entries}
+        terms = (
+            digest((key, calls, *stepped)),
+            own.steps_since_call,
+            zlib.crc32(repr(replicas.checksums(stepped)).encode()),
+        )
+        if self.recorder.agreement and self.recorder.agreement.post(self.recorder.rank, [terms], True):
+            own.first = note_of("", step=own.steps)
 
     def on_call(self, call: Call, payload: Payload, terms: list[Terms]) -> None:
-        if not call.op.endswith("barrier"):
-            self._as_trained.clear()
-        self._exchanges_tokens |= call.op.startswith("all_to_all")
-        if call.op == "all_reduce" and not call.origin and call.seq:
-            self._reduced = call, self._reduced[1] + call.size
-            for owner in self.models.owners:
-                if (value := owner.parameter()) is not None and id(value) not in self._held:
-                    key = f"{call.group.key} {owner.outline} {owner.identity[0]}"
-                    self._hold(key, "by hand", call.place, {owner.name: value})
+        self._has_joined |= call.origin.endswith("Join")
+        if not (call.origin or self.ledger.owners) and ("reduce" in call.op or "gather" in call.op):
+            for replica, own in self._progress.items():
+                own.is_used = bool(self._edited(replica))
 
-    def _hold(self, key: str, how: str, place: Place, values: dict[str, torch.Tensor]) -> None:
-        """A function's locals are gone by the time that it has returned, so they are kept for the comparison."""
-        for name, value in values.items():
-            if id(value) not in self._held and not self.models.wrapped_at(value):
-                self._held.add(id(value))
-                self._others.setdefault(key, _Replica(how, place)).values[name] = value
-                self._bytes += plain(value).nbytes
-        while self._bytes > HELD_BYTES and len(self._others) > 1:
-            oldest = self._others.pop(next(iter(self._others))).values.values()
-            self._bytes -= sum(plain(value).nbytes for value in oldest)
-
-    @before(nn.Module, "load_state_dict")
-    @before(nn.Module, "half")
-    @before(nn.Module, "bfloat16")
-    @before(nn.Module, "to")
-    def _note_last_edit(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """Rank 0 alone may test its best weights, or convert them to export, if the ranks do no more together."""
-        passes = self.models.backward_passes
-        for key, model in self._replicas().items() if self.models.steps else ():
-            if module in (model.module(), model.wrapper()):
-                if passes - self._edited_at.get(key, -math.inf) >= _IN_THE_LOOP:
-                    self._as_trained[key] = passes, self._checksums(key)
-                self._edited_at[key] = passes
-
-    @after(nn.Module, "load_state_dict")
-    def _note_load(self, _: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """As when rank 0 alone goes back to its best weights. The next averaged gradient brings them in again."""
-        loaded = set(map(id, module.parameters())) if self._others else set()
-        for replica in self._others.values():
-            replica.values = {name: value for name, value in replica.values.items() if id(value) not in loaded}
-        self._held -= loaded
-
-    def _note_other_replicas(self, optimizer: torch.optim.Optimizer, step: int) -> None:
-        stepped: list[Any] = [value for value in parameters_of(optimizer) if value.grad is not None]
-        named, (call, elements) = self.models.named(afresh=step == 1 and not all(map(is_dense, stepped))), self._reduced
-        values = {
-            named[id(value)].name if id(value) in named else f"parameter {at}": value
-            for at, value in enumerate(stepped)
-        }
-        key = digest(tuple((name, value.shape) for name, value in values.items()))
-        meshes = {value.device_mesh for value in stepped if hasattr(value, "placements")}
-        if not meshes and call and elements >= sum(value.numel() for value in stepped) > 0:
-            # Perhaps in one bucket. It was, if the gradients turn out to be the same on every rank.
-            self._hold(bucket := f"{call.group.key} bucket {key}", "by hand", call.place, values)
-            if bucket in self._others:
-                self._others[bucket].gradients.append(
-                    hash(tuple(fingerprint(value.grad, exact=False) for value in stepped))
-                )
-        for name, value in values.items() if meshes and step == 1 else ():
-            if hasattr(value, "placements"):
-                ranks = _holders(value.device_mesh, [placement.is_replicate() for placement in value.placements])
-            elif len(meshes) == 1 and not self._exchanges_tokens:  # each rank may have experts of its own
-                ranks = next(iter(meshes)).mesh.flatten().tolist()
-            else:
-                continue
-            if len(ranks) > 1:
-                self._hold(f"{ranks} {key}", "sharded", users_place(), {name: value})
-
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if (step := self.models.steps_of(optimizer)) <= 3:
-            self._note_other_replicas(optimizer, step)
-        self._reduced = None, 0
-        if not (self.recorder.checks.drift_every_step and self.recorder.agreement):
-            return
-        stepped = set(map(id, parameters_of(optimizer)))
-        for key, model in self._replicas().items():
-            values = {name: value for name, value in model.parameters().items() if id(value) in stepped}
-            if not values or key in self._first_difference:
-                continue
-            # Steps are paired by the calls before them: under Join, ranks take different numbers of steps.
-            names, calls = digest((key, *values)), self.recorder.counts.get(model.group.key, 0)
-            earlier_calls, steps = self._steps_since.get(names, (calls, 0))
-            steps = steps + 1 if earlier_calls == calls else 1
-            self._steps_since[names] = calls, steps
-            checksums = tuple(fingerprint(block) for value in values.values() for block in _blocks(value))
-            if self.recorder.agreement.post(
-                self.recorder.rank, [(digest((names, calls)), steps, digest(checksums))], True
-            ):
-                self._first_difference[key] = sighting(f"optimizer step {step}", step=step)
+    def _edited(self, replica: Replica) -> list[str]:
+        """What has been written since its last step. A parameter that took no part in training counts too."""
+        entries = {name: self.ledger.models.entry(tensor) for name, tensor in replica.parameters().items()}
+        known = {entry for entry in entries.values() if entry in replica.entries or entry.gradients}
+        return [name for name, entry in entries.items() if entry not in known or entry.is_edited(entry.tensor())]
 
     def on_end(self, returned: bool) -> None:
-        if not returned:  # an error may come anywhere in a step
-            return
-        for key, model in self._replicas().items():
-            unsynced = {name: change for name, change in model.changes().items() if change != "frozen"}
-            self._notes[key] = {"how": "DDP", "place": model.place, "unsynced": unsynced, "gradients": []}
-        for key, other in self._others.items():
-            self._notes[key] = {"how": other.how, "place": other.place, "unsynced": {}, "gradients": other.gradients}
-        for key, note in self._notes.items():
-            passes, as_trained = self._as_trained.get(key, (None, {}))
-            note["checksums"] = as_trained if passes == self.models.backward_passes else self._checksums(key)
-            note["first"] = self._first_difference.get(key)
-
-    def _checksums(self, key: str) -> dict[str, list[int]]:
-        """Without what is shared, which another process may be writing to."""
-        values = {name: value for name, value in self._values(key).items() if not is_shared(value)}
-        return {name: list(map(fingerprint, _blocks(value))) for name, value in values.items()}
-
-    def _values(self, key: str) -> dict[str, Any]:
-        return self._others[key].values if key in self._others else self.models.wrapped[key].parameters()
+        for key, replica in self.ledger.replicas.items() if returned else ():  # an error may come in mid-step
+            tensors, own = replica.parameters(), self._progress.get(replica, _Progress())
+            if replica.may_differ or not tensors:
+                continue
+            history = dict(own.history)
+            if own.steps:
+                history[0] = hash(tuple(entry.first for entry in replica.entries))
+            if own.steps and any(entry.trained[0] for entry in replica.entries):
+                history.setdefault(own.steps, hash(tuple(zlib.crc32(entry.trained[0]) for entry in replica.entries)))
+            may_be_export = own.steps and not (own.is_used or self.ledger.is_resting)
+            self._notes[key] = {
+                "how": replica.how,
+                "place": replica.place,
+                "unsynced": replica.changes() if isinstance(replica, Wrapped) else {},
+                "checksums": replicas.checksums(tensors),
+                "first": own.first,
+                "nan": [name for name, tensor in tensors.items() if plain(tensor).isnan().any()],
+                "steps": own.steps,
+                "history": list(history.items()),
+                "lines": list(own.lines.items()),
+                "edited": self._edited(replica) if may_be_export else [],
+                "has_joined": self._has_joined,
+            }
 
     def notes(self) -> dict[str, dict]:
         return self._notes
 
     def answer(self, question: tuple[str, str, int]) -> np.ndarray:
         key, name, index = question
-        values = _blocks(self._values(key)[name])[index]
+        values = replicas.blocks(self.ledger.replicas[key].parameters()[name])[index]
         return values.to("cpu", torch.cdouble if values.is_complex() else torch.double, copy=True).numpy()
 
     @staticmethod
-    def findings(evidence: Evidence) -> Iterator[Finding]:
-        reported = set()  # a sharded model has replicas in several sets of ranks
+    def findings(evidence: Evidence) -> Iterator[Finding | str]:
+        results: dict[Any, Finding | str] = {}  # a sharded model has replicas in several sets of ranks
         for key in dict.fromkeys(key for notes in evidence.notes.values() for key in notes):
             copies = {rank: notes[key] for rank, notes in evidence.notes.items() if key in notes}
-            has_same_gradients = len({tuple(copy["gradients"]) for copy in copies.values()}) == 1
-            if has_same_gradients and (finding := _compare(key, copies, evidence.ask)):
-                if (subject := (finding.sites[0].location, *finding.parameters)) not in reported:
-                    yield finding
-                reported.add(subject)
+            if len(copies) > 1 and all(copy["checksums"] for copy in copies.values()):
+                result = _compare(key, copies, evidence)
+                results.setdefault(
+                    result if isinstance(result, str) else (result.sites[0].location, *result.parameters), result
+                )
+        yield from results.values()
 
 
-def _holders(mesh: Any, is_replicated: list[bool]) -> list[int]:
-    """The ranks whose part of a DTensor should be the same as this rank's."""
-    coordinates = zip(mesh.get_coordinate(), is_replicated)
-    return mesh.mesh[tuple(slice(None) if whole else at for at, whole in coordinates)].flatten().tolist()
+def _checksum(entry: Any, step: Step) -> int:
+    """The ledger has only just taken the sample of what was stepped."""
+    if entry in step.entries and entry.state[0]:
+        return zlib.crc32(entry.state[0])
+    return 0 if entry.tensor() is None else checksum(entry.tensor())
 
 
-def _blocks(parameter: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return plain(parameter).reshape(-1).split(_BLOCK) if parameter.numel() else ()
+def _compare(key: str, copies: dict[int, dict], evidence: Evidence) -> Finding | str:
+    first, notes = min(copies), list(copies.values())
+    subject = _SUBJECTS[notes[0]["how"]]
+    agreed, parted = _parting([dict(note["history"]) for note in notes])
+    was_in_step = parted is None and len({note["steps"] for note in notes}) == 1
+    edited = {name for note in notes for name in note["edited"] if was_in_step or note["has_joined"]}
+    edited -= {name for note in notes for name in note["nan"]}
+
+    distances: dict[int, dict[str, float]] = {}  # NaN where the ranks have gone, and only the checksums are left
+    differing = replicas.differing({rank: note["checksums"] for rank, note in copies.items()})
+    bound = "up to"
+    for rank, names in differing.items():
+        for name in names:
+            pairs = enumerate(zip(copies[first]["checksums"][name], copies[rank]["checksums"][name]))
+            blocks = [(key, name, index) for index, (ours, theirs) in pairs if ours != theirs and name not in edited]
+            if len(blocks) > _MOST_BLOCKS:
+                bound = "at least"
+            found = [
+                _distance(evidence.ask(first, block), evidence.ask(rank, block)) for block in blocks[:_MOST_BLOCKS]
+            ]
+            if any(found) and not all(name in note["nan"] for note in notes):
+                distances.setdefault(rank, {})[name] = max(found)
+    exact = min((note["first"] for note in notes if note["first"]), key=lambda note: note["step"], default=None)
+    if not (distances or exact):
+        late = listed(sorted(edited & {name for names in differing.values() for name in names}))
+        how = f"were in step, until {late} changed after the last step" if late else "have equal weights at the end"
+        return f"the {subject} on {evidence.who(copies)} {how}."
+
+    ranks = [first, *distances] if distances else list(copies)
+    apart: dict[str, float] = {}
+    for own in distances.values():
+        apart |= {name: max(far, apart.get(name, 0.0)) for name, far in own.items()}
+    with_nan = [rank for rank in ranks if apart.keys() & copies[rank]["nan"]]
+    summary = f"The {subject} on {name_ranks(ranks)} differ{_by(max(apart.values(), default=0), f' by {bound} {{}}')}."
+    if with_nan:
+        summary = f"The {subject} differ: weights are NaN on {name_ranks(with_nan)} that are numbers elsewhere."
+    elif not apart:
+        summary = f"The {subject} differed for a while, and agree at the end."
+
+    if exact:
+        summary += f" They first differed after optimizer step {exact['step']}."
+    elif parted == 0:
+        summary += " They differed before the first step."
+    elif parted:
+        summary += f" Going by a sample of the weights, they parted between steps {agreed} and {parted}."
+    sites = []
+    for rank in ranks:
+        note = copies[rank]
+        lines = [place for place, since in note["lines"] if since <= max(parted or note["steps"], 1)]
+        is_at_step = lines and (parted != 0 or note["how"] != "by hand")
+        place = exact["place"] if exact else lines[-1] if is_at_step else note["place"]
+        doing = f"took {counted(note['steps'], 'step')}" if note["steps"] else "holds a replica"
+        if rank in distances:
+            doing += f", and is {_by(max(distances[rank].values()), '{} ')}away from rank {first}"
+        sites.append(site_at(rank, place, doing))
+
+    unsynced = {name: why for note in notes for name, why in note["unsynced"].items() if name in apart}
+    causes = {why: [name for name in unsynced if unsynced[name] == why] for why in ("unfrozen", "replaced")}
+    hint = " ".join(_HINTS[why].format(listed(names)) for why, names in causes.items() if names)
+    details = f"Parameters: {listed(name + _by(far, ' ({})') for name, far in apart.items())}." if apart else ""
+    return Finding("drift", summary, sites, hint or _HINTS["start" if parted == 0 else "later"], list(apart), details)
 
 
-def _compare(key: str, copies: dict[int, dict], ask: Callable) -> Finding | None:
-    first, *others = copies
-    distances: dict[str, float] = {}  # NaN where the ranks have gone, and only the checksums are left
-    model, doing, hint = _KINDS[copies[first]["how"]]
-    sites, exact = [site_at(first, copies[first]["place"], doing)], True
-    for rank in others:
-        own: dict[str, float] = {}
-        for name, checksums in copies[rank]["checksums"].items():
-            reference = copies[first]["checksums"].get(name, checksums)
-            differing = [index for index, pair in enumerate(zip(reference, checksums)) if pair[0] != pair[1]]
-            exact &= len(differing) <= _MOST_BLOCKS
-            blocks = [(key, name, index) for index in differing[:_MOST_BLOCKS]]
-            if apart := max((_distance(ask(first, block), ask(rank, block)) for block in blocks), default=0.0):
-                own[name], distances[name] = apart, max(apart, distances.get(name, 0.0))
-        if own:
-            far = max(own.values())
-            doing = f"is apart from rank {first}" if math.isnan(far) else f"is {far:.2g} away from rank {first}"
-            sites.append(site_at(rank, copies[rank]["place"], doing))
-
-    steps = [(copy["first"]["step"], rank) for rank, copy in copies.items() if copy["first"]]
-    if not distances and not steps:
-        return None
-    if distances:
-        far = max(distances.values())
-        by = "" if math.isnan(far) else f" by {'up to' if exact else 'at least'} {far:.2g}"
-        summary = f"The {model} on {name_ranks(site.rank for site in sites)} differ{by}."
-    else:
-        summary = f"The {model} differed for a while, and agree at the end."
-    if steps:
-        step, rank = min(steps)
-        summary += f" They first differed after optimizer step {step}."
-        sites.append(site_at(rank, copies[rank]["first"]["place"], f"optimizer step {step}"))
-    names = [name if math.isnan(far) else f"{name} ({far:.2g})" for name, far in distances.items()]
-    details = f"Parameters: {listed(names)}." if names else ""
-    hint = hint or _ddp_hint(copies, list(distances), bool(steps))
-    return Finding("drift", summary, sites, hint, list(distances), details)
+def _parting(histories: list[dict[int, int]]) -> tuple[int | None, int | None]:
+    """The last step after which the samples agreed, and the next, from which on they differed."""
+    parted = None
+    for step in sorted(set(histories[0]).intersection(*histories), reverse=True):
+        if len({history[step] for history in histories}) == 1:
+            return step, parted
+        parted = step
+    return None, parted
 
 
-def _ddp_hint(copies: dict[int, dict], apart: list[str], has_step: bool) -> str:
-    unsynced = {name: why for copy in copies.values() for name, why in copy["unsynced"].items() if name in apart}
-    causes = [
-        cause.format(listed(names))
-        for why, cause in _CAUSES.items()
-        if (names := [name for name in unsynced if unsynced[name] == why])
-    ]
-    if causes:
-        return " ".join(causes)
-    return _USUAL_CAUSES if has_step else f"{_USUAL_CAUSES} drift_every_step=True names the first step that differs."
+def _by(distance: float, words: str) -> str:
+    return words.format(f"{distance:.2g}") if math.isfinite(distance) else ""
 
 
 def _distance(ours: np.ndarray | None, theirs: np.ndarray | None) -> float:
-    if ours is None or theirs is None:
+    if ours is None or theirs is None or ours.shape != theirs.shape:
         return math.nan
-    if ours.shape != theirs.shape:
-        return float("inf")
     with np.errstate(invalid="ignore"):
-        apart = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
-    same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
-    return float(np.where(same, 0.0, apart).max())
+        return float(np.abs(ours - theirs)[ours != theirs].max(initial=0))

@@ -1,20 +1,21 @@
-"""`gradient`: a step that cannot be what was meant, because its gradients are missing, stale, cut off or mixed up."""
+"""`gradient`: a step that cannot be what was meant, as its gradients are missing, stale, piled up or mixed up."""
 
 import collections
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from labkit.common.frames import Place
-from labkit.common.tensors import fingerprint, plain
+from labkit.common.tensors import fingerprint
 from labkit.common.words import counted, listed
 from labkit.debug.checks import torch_internals
-from labkit.debug.checks.check import ENOUGH, Check, Evidence, after, before, by_line, sighting
-from labkit.debug.checks.models import Named, parameters_of
+from labkit.debug.checks.check import Check, Evidence, by_line, note_of
+from labkit.debug.checks.entries import Entry
+from labkit.debug.checks.ledger import Step
+from labkit.debug.checks.models import named
+from labkit.debug.checks.training import PILED_UP
 from labkit.watch.agreement import Terms, digest
 from labkit.watch.findings import Finding, site_at
 from labkit.watch.operators import Payload
@@ -22,6 +23,7 @@ from labkit.watch.record import Call
 
 _LOSES_HISTORY = ("all_gather", "all_gather_into_tensor", "gather", "all_to_all", "all_to_all_single")
 _MOST_NODES = 10_000
+_MOST_NOTES = 100
 _WORDS = {
     "cut": (
         "A gather cut the graph, so no gradient reaches {}.",
@@ -31,13 +33,13 @@ _WORDS = {
     ),
     "replaced": (
         "An optimizer steps parameters that the model no longer uses: {}.",
-        "They were replaced after the optimizer was made, by fully_shard, a new layer, a conversion or "
-        "load_state_dict(assign=True). Make the optimizer after the model has its final form.",
+        "The gradients go to parameters that came after it, and which nothing steps. Make the optimizer after the "
+        "model has its final form, and make it again whenever the model is built again.",
     ),
     "none": (
         "An optimizer never had a gradient for any of its parameters: {}.",
-        "Its steps change nothing. Check that it was given the model that the loss comes from, that nothing detaches "
-        "the loss from that model, and that zero_grad() does not come between backward() and step().",
+        "Check that it was given the model that the loss comes from, that nothing detaches the loss from that model, "
+        "and that zero_grad() does not come between backward() and step().",
     ),
     "stale": (
         "An optimizer applies the same old gradient again and again to {}.",
@@ -45,144 +47,131 @@ _WORDS = {
         "models' gradients: hand the gradients over before every step, or pass set_to_none=False. If the parameters "
         "were frozen on the way, set their .grad to None.",
     ),
+    "piled": (
+        "Gradients pile up from step to step, so each step applies the sum of all so far: {}.",
+        "Nothing clears them between a step and the next backward(). Call zero_grad() on the model that the loss "
+        "comes from: an optimizer clears only the parameters that it holds.",
+    ),
 }
-
-
-@dataclass
-class _History:
-    """Of one optimizer."""
-
-    owners: dict[int, Named] = field(default_factory=dict)  # of its parameters, when it was given them
-    steps: int = 0
-    idle_steps: int = 0  # after a backward pass that gave it nothing
-    backward_passes: int = 0
-    has_had_gradient: bool = False
-    gradients: dict[int, tuple] = field(default_factory=dict)  # by parameter: its last, version, values and repeats
 
 
 class Gradient(Check):
     kind = "gradient"
 
-    def start(self) -> None:
-        self._histories: weakref.WeakKeyDictionary[Optimizer, _History] = weakref.WeakKeyDictionary()
-
     def on_begin(self) -> None:
+        self._seen: dict[tuple, tuple] = {}
         self._reduced: collections.deque[tuple] = collections.deque(maxlen=64)  # terms, place and name
-        self._detached: Call | None = None  # a gather before the first backward pass, of features with no history
-        self._detached_at = 0  # the steps that had been taken when it was last made
-        self._zeroed_at = -1  # the backward passes before the last zero_grad
-        self._seen: dict[tuple, dict] = {}  # a suspicion is taken back if a later step clears it
-        self._gathers: dict[Place, tuple[Call, dict[int, weakref.ref]]] = {}  # and the parameters behind each
+        self._gathers: dict[Place, tuple[Call, list[Entry]]] = {}  # and the parameters behind each
+        self._detached: list[Call] = []  # one line's gathers of features with no history, from before the first loss on
+        self._idle: dict[Step, tuple[int, int, bool]] = {}  # steps in a row with no gradient: how many, since when,
+        # and whether there were gradients until somebody cleared them
+        self._replaced: dict[Entry, tuple[Entry, Place]] = {}  # by what took its place
+        self._given: dict[Entry, tuple] = {}  # the last gradient that came from no backward pass
 
     def on_call(self, call: Call, payload: Payload, terms: list[Terms]) -> None:
         if call.origin == "FSDP" and call.seq and (module := torch_internals.sharded_module()):
             call.detail = f"for {module}"
             terms.append((digest((call.channel, "FSDP")), call.seq, digest(module)))
-        if call.origin or not payload.inputs:
-            return
-        tensor = payload.inputs[0]
-        if call.op in _LOSES_HISTORY and call.place not in self._gathers:
-            if tensor.grad_fn:
-                self._gathers[call.place] = call, {id(leaf): weakref.ref(leaf) for leaf in _leaves(tensor)}
-            elif tensor.is_floating_point() and tensor.dim() > 1 and not self.models.backward_passes:
-                self._detached = self._detached or call
-            if self._detached and self._detached.place == call.place:
-                self._detached_at = self.models.steps
-        elif call.op in ("all_reduce", "reduce") and call.seq and self.models.owners:
-            owner = self.models.owners[0]
+        if self.ledger.owners:
+            owner = self.ledger.owners[0]
             # Only ranks with the same models are compared: two pipeline stages may well tie different parameters.
+            channel = digest((call.channel, owner.outline, call.place[:2]))
             call.detail = f"the gradient of {owner.name}"
-            terms.append((digest((call.channel, owner.outline, call.place)), call.seq, digest(owner.identity)))
+            terms.append((channel, call.seq, digest((owner.twin, owner.name))))
             self._reduced.append((*terms[-1], call.place, owner.name))
+        elif call.op in _LOSES_HISTORY and payload.inputs and not call.origin and call.place not in self._gathers:
+            tensor = payload.inputs[0]
+            if tensor.grad_fn:
+                self.ledger.scan()
+                behind = set(map(id, _leaves(tensor)))
+                self._gathers[call.place] = call, [own for own, leaf in self.ledger.models.live() if id(leaf) in behind]
+            elif tensor.is_floating_point() and tensor.dim() > 1 and torch.is_grad_enabled():
+                is_first = not (self._detached or self.ledger.passes)
+                if is_first or any(call.place == earlier.place for earlier in self._detached):
+                    self._detached = [*self._detached[:2], call]
 
-    @before(*torch_internals.BACKWARD)
-    def _note_loss(self, losses: Any, *args: Any, **kwargs: Any) -> None:
-        if self._gathers and not any(getattr(loss, "requires_grad", True) for loss in losses):  # torch will refuse
-            call, leaves = list(self._gathers.values())[-1]
-            self._note(("cut", call.place), call, [ref() for ref in leaves.values()])
+    def explain(self, error: BaseException) -> None:
+        if self._gathers and "does not require grad" in str(error):
+            self._note("cut", *list(self._gathers.values())[-1])
 
-    @after(Optimizer, "add_param_group")
-    def _note_owners(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        named, owners = self.models.named(), self._history(optimizer).owners
-        owners.update((key, named[key]) for key in map(id, optimizer.param_groups[-1]["params"]) if key in named)
-
-    def _history(self, optimizer: Optimizer) -> _History:
-        return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _History())
-
-    @before(Optimizer, "zero_grad")
-    @before(torch.nn.Module, "zero_grad")
-    def _note_zeroing(self, *args: Any, **kwargs: Any) -> object:
-        self._zeroed_at = self.models.backward_passes
-        return ENOUGH if self.models.steps and all(own.has_had_gradient for own in self._histories.values()) else None
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        history = self._history(optimizer)
-        if not history.has_had_gradient:  # some optimizers clear the gradients themselves
-            gradients = [value.grad for value in parameters_of(optimizer) if value.grad is not None]
-            is_zeroed = self._zeroed_at == self.models.backward_passes
-            history.has_had_gradient = any(not is_zeroed or own.is_sparse or plain(own).any() for own in gradients)
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        self.before_step(optimizer)  # and with a closure, backward runs inside the step
-        history, key = self._history(optimizer), self.models.number(optimizer)
-        history.steps += 1
-        if history.has_had_gradient:
-            self._seen.pop(("none", key), None)
-        if history.backward_passes == self.models.backward_passes:
+    def on_step(self, step: Step) -> None:
+        if step.by_hand or not step.follows_backward:
             return
-        history.backward_passes = self.models.backward_passes
-        if history.steps != (step := self.models.steps_of(optimizer)):  # the steps since the last were not examined
-            history.steps = step
-            history.gradients.clear()
-        parameters = parameters_of(optimizer)
-        without = [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is None]
-        may_be_waiting = len(self._histories) > 1 and not any(parameter.requires_grad for parameter in parameters)
-        if not (without or history.has_had_gradient or may_be_waiting):
-            without = parameters  # their gradients were zeroed, or they are frozen and nothing else is stepped
-        replaced = [old for old in without if (owner := history.owners.get(id(old))) and owner.has_trained_successor]
-        is_cut = self._note_cuts(parameters, without)
-        if replaced:
-            self._note(("replaced", key), "stepped", names=[history.owners[id(old)].name for old in replaced])
-        elif without and not history.has_had_gradient and not is_cut:
-            history.idle_steps += 1
-            if history.idle_steps == history.steps or history.idle_steps > 1:
-                self._note(("none", key), f"took {counted(history.steps, 'step')} with none", without)
-        if stale := [parameter for parameter in parameters if _is_stale(parameter, history.gradients)]:
-            self._note(("stale", key), "stepped with a gradient that later backward passes had left as it was", stale)
-        self.insists = any(mistake in ("cut", "none") for mistake, _ in self._seen)  # one gradient can clear these
+        if any(entry.has_gradient for entry in step.entries):
+            self._idle.pop(step, None)
+        elif step in self._idle or len(self._idle) < _MOST_NOTES:
+            count, since, _ = self._idle.get(step, (0, self.ledger.steps - 1, False))
+            was_cleared = any(entry.was_reached and entry.tensor().grad is None for entry in step.entries)
+            self._idle[step] = count + 1, since, was_cleared and not step.changed
+        if step.is_examined:
+            self._look_for_successors(step)
+        stale = [entry for entry in step.entries if self._is_stale(entry)]
+        self._note("stale", "stepped with a gradient that later backward passes had left as it was", stale, step.place)
 
-    def _note_cuts(self, parameters: list[torch.Tensor], without: list[torch.Tensor]) -> bool:
-        """A gather is to blame if a parameter behind it, which is being trained, never gets a gradient."""
-        reached = {id(parameter) for parameter in parameters if parameter.grad is not None}
-        is_cut = False
-        for place, (call, leaves) in self._gathers.items():
-            if reached & leaves.keys():
-                self._seen.pop(("cut", place), None)
-                for key in reached:
-                    leaves.pop(key, None)
-            if cut := [parameter for parameter in without if id(parameter) in leaves]:
-                self._note(("cut", place), call, cut)
-                is_cut = True
-        if self._detached and self.models.steps > self._detached_at + 2 * len(self._histories):  # no part of the loop
-            self._seen.pop(("cut", self._detached.place), None)
-            self._detached = None
-        if self._detached and reached:  # it may come from any model, so it is blamed only if a whole one is left out
-            named = self.models.named()
-            trained = [named[key].model() for key in reached if key in named]
-            idle = [value for value in without if id(value) in named and named[id(value)].model() not in trained]
-            self._seen.pop(("cut", self._detached.place), None)
-            if idle:
-                self._note(("cut", self._detached.place), self._detached, idle)
-            else:
-                self._detached = None
-        return is_cut
+    def _look_for_successors(self, step: Step) -> None:
+        without = [entry for entry in step.entries if entry.is_trainable and not entry.has_gradient]
+        models = self.ledger.models.roots() if without else {}
+        tensors = {number: named(models[number]) for number in {entry.model for entry in without} & models.keys()}
+        for entry in without:
+            successor = tensors.get(entry.model, {}).get(entry.name)
+            if successor is not None and successor is not entry.tensor():
+                self._replaced[self.ledger.models.entry(successor)] = entry, step.place
 
-    def _note(self, key: tuple, what: Call | str, parameters: Any = (), names: list[str] | None = None) -> None:
-        if key in self._seen or len(self._seen) < 100:
-            self._seen[key] = sighting(what, mistake=key[0], names=(names or self.models.names_of(parameters))[:100])
+    def _is_stale(self, entry: Entry) -> bool:
+        """Whether its gradient is the very tensor of the last two steps, unwritten, though backward has run."""
+        last = self._given.pop(entry, None)
+        if entry.was_reached or not entry.has_gradient or entry.tensor().grad is None or entry.is_sharded:
+            return False
+        gradient = entry.tensor().grad
+        version = torch_internals.version(gradient)
+        is_same = last and last[0]() is gradient and last[1] == version
+        values = fingerprint(gradient, exact=False) if is_same else None  # another process may write it unseen
+        self._given[entry] = weakref.ref(gradient), version, values
+        return bool(last and is_same and last[2] == values)
+
+    def _note(self, mistake: str, what: Call | str, entries: list[Entry], place: Place | None = None) -> None:
+        if entries and len(self._seen) < _MOST_NOTES:
+            self._seen[mistake, place] = mistake, what, entries, place
+
+    def _verdicts(self) -> Iterator[tuple]:
+        """What a later step could have cleared is judged only when the notes are taken."""
+        entries = self.ledger.models.entries()
+        starved = {entry for entry in entries if entry.optimizer_steps and entry.is_trainable and not entry.gradients}
+        wasted = {entry for entry in entries if entry.gradients and not (entry.steps or entry.optimizer_steps)}
+        if piled := [entry for entry in entries if min(entry.summed, entry.applied) > PILED_UP]:
+            yield "piled", "stepped with them", piled, piled[0].step_place
+        is_explained = False
+        for call, behind in self._gathers.values():
+            if cut := [entry for entry in behind if entry in starved and not entry.steps]:
+                yield "cut", call, cut, None
+                is_explained = True
+        if replaced := [old for new, old in self._replaced.items() if new in wasted]:
+            yield "replaced", "stepped", [entry for entry, _ in replaced], replaced[0][1]
+            is_explained = True
+        if len(self._detached) == 3 and not self._idle:  # it may be any model's, so a whole one must be left out
+            trained = {entry.model for entry in entries if entry.gradients or entry.steps}
+            yield (
+                "cut",
+                self._detached[0],
+                [own for own in entries if own in starved and own.model not in trained],
+                None,
+            )
+        for step, (count, since, was_cleared) in () if is_explained else self._idle.items():
+            doing = f"had no gradient in the last {count:,} of its {counted(step.number, 'step')}"
+            # Beside others that train, it may be waiting its turn, as a discriminator does during a warm-up.
+            is_alone = not any(entry.steps for entry in entries if entry not in step.entries)
+            if count == step.number and (is_alone or was_cleared):
+                yield "none", doing, step.entries, step.place
+            elif 1 < count < step.number and any(entry.steps_before >= since for entry in wasted):
+                yield "replaced", doing, step.entries, step.place
 
     def notes(self) -> dict[str, Any]:
-        notes = {"seen": list(self._seen.values()), "reduced": list(self._reduced)}
+        seen = [
+            note_of(what, place, mistake=mistake, names=[entry.name for entry in entries][:_MOST_NOTES])
+            for mistake, what, entries, place in [*self._seen.values(), *self._verdicts()]
+            if entries
+        ]
+        notes = {"seen": seen, "reduced": list(self._reduced)}
         return notes if any(notes.values()) else {}
 
     @staticmethod
@@ -210,14 +199,3 @@ def _leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             nodes += [earlier for earlier, _ in node.next_functions]
             if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
                 yield leaf
-
-
-def _is_stale(parameter: torch.Tensor, known: dict[int, tuple]) -> bool:
-    """Whether its gradient is the very tensor of the last two steps, unwritten. Another process may write it unseen."""
-    gradient, last = parameter.grad, known.pop(id(parameter), None)
-    if gradient is None or gradient.layout != torch.strided or gradient.is_inference():
-        return False
-    is_same = last is not None and last[0]() is gradient and last[1] == gradient._version
-    values = fingerprint(gradient, exact=False) if is_same else None
-    known[id(parameter)] = weakref.ref(gradient), gradient._version, values
-    return last is not None and is_same and last[2] == values and bool(plain(gradient).any())

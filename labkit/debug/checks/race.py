@@ -1,6 +1,7 @@
 """`race`: a buffer or a file that is used while something else may still be writing or reading it."""
 
 import collections
+import functools
 import multiprocessing.synchronize
 import os
 import re
@@ -14,13 +15,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
-from labkit.common.frames import LABKIT, STDLIB, Place, Role, is_users, label, package_of, role_of
-from labkit.common.tensors import fingerprint, is_dense
+from labkit.common.frames import LABKIT, STDLIB, Place, Role, is_users, label, package_of, role_of, walk
+from labkit.common.tensors import fingerprint, is_dense, tensors_in
+from labkit.common.torch_internals import without_subclasses
 from labkit.common.words import PARENT, name_ranks
 from labkit.debug.checks import torch_internals
-from labkit.debug.checks.check import Check, Evidence, after, before, by_line, sighting
+from labkit.debug.checks.check import Check, Evidence, by_line, note_of
+from labkit.debug.checks.listeners import after, before
 from labkit.watch.agreement import digest
 from labkit.watch.findings import Finding, site_at
 from labkit.watch.operators import Payload
@@ -32,6 +34,8 @@ _READ_VALUES = {"item", "tolist", "equal", "allclose", "__setitem__", "__repr__"
 _READ_VALUES |= {"__bool__", "__float__", "__int__", "__index__"}
 _READ_SHAPES = ("__get__", "_like", "_as", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 _HARMLESS = ("requires_grad_", "detach_", "__iter__")
+_AUDITED = {"open": "on_open", "fcntl.flock": "on_lock"}  # Python's audit events, and the methods that hear of them
+_AUDITED |= dict.fromkeys(["os.rename", "os.mkdir", "os.remove", "os.symlink"], "on_mark")
 _NOT_DATA = re.compile(r"\.(py|pyc|lock)$|/(dev|proc|sys|\.cache|__pycache__|site-packages)/|/torchinductor_|-info/")
 
 
@@ -40,9 +44,9 @@ class _InFlight(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        buffers: list[torch.Tensor] = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
+        buffers: list[torch.Tensor] = [leaf for leaf in tensors_in((args, kwargs)) if type(leaf) is cls]
         if not buffers:  # it is inside a slice
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs or {})
         for buffer in buffers:
             buffer.__class__ = torch.Tensor
@@ -50,6 +54,10 @@ class _InFlight(torch.Tensor):
         if recorder := current_recorder():
             recorder.checks.tell("on_use", getattr(func, "__name__", ""), buffers, result)
         return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is pickled as a plain tensor, which is a use of it."""
+        return self.__torch_function__(torch.Tensor.__reduce_ex__, (), (self, protocol))
 
 
 @dataclass
@@ -68,20 +76,20 @@ class _Flight:
 class Race(Check):
     kind = "race"
 
-    def start(self) -> None:
-        self._flights: dict[Call, _Flight] = {}
-        self._has_other_order = False  # locks, events or a store, which order things out of labkit's sight
-        self.on_begin()  # any thread may open a file from here on
-        sys.addaudithook(_hear_audit)
+    _has_other_order = False  # locks, events or a store, which order things out of labkit's sight
+    _has_compiled = False  # of the process, so that a forked worker inherits it
 
     def on_begin(self) -> None:
+        self._flights: dict[Call, _Flight] = {}
         self._marks: collections.deque[float] = collections.deque(maxlen=_MOST_FILES)
         self._buffers: dict[Place, dict] = {}
         self._files: dict[bool, dict[str, list[dict]]] = {True: {}, False: {}}  # written, and read
+        _audit()
 
     def on_async(self, call: Call, payload: Payload) -> None:
         only_sends = call.op == "send" or (call.op == "broadcast" and call.peer == call.rank)
-        receives = [] if only_sends else [out for out in payload.outputs if type(out) is torch.Tensor and is_dense(out)]
+        outputs = [] if only_sends or Race._has_compiled else payload.outputs
+        receives = [output for output in outputs if type(output) is torch.Tensor and is_dense(output)]
         written = {output.untyped_storage().data_ptr() for output in payload.outputs if is_dense(output)}
         sends = [
             x for x in payload.inputs if is_dense(x) and (only_sends or x.untyped_storage().data_ptr() not in written)
@@ -90,8 +98,15 @@ class Race(Check):
         for buffer in receives:
             buffer.__class__ = _InFlight
 
+    @before(*torch_internals.COMPILE)
+    def _stop_marking_buffers(self, *args: Any, **kwargs: Any) -> None:
+        """torch.compile must see each tensor's own class, now and whenever it checks its guards."""
+        Race._has_compiled = True
+        for flight in self._flights.values():
+            flight.land()
+
     def on_use(self, function: str, buffers: list[torch.Tensor], result: Any) -> None:
-        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        results = list(tensors_in(result))
         is_in_place = (function.endswith("_") and not function.endswith("__")) or function.startswith("__i")
         for buffer in buffers:
             flight = next((one for one in self._flights.values() if any(buffer is own for own in one.receives)), None)
@@ -101,7 +116,7 @@ class Race(Check):
             views = [out for out in results if type(out) is torch.Tensor and _memory(out) == memory]
             computes = len(views) < len(results) and not function.endswith(_READ_SHAPES)
             if function in _READ_VALUES or computes or (views and is_in_place and function not in _HARMLESS):
-                flight.use = sighting("used its buffer before the wait")
+                flight.use = note_of("used its buffer before the wait")
                 flight.land()
             else:
                 flight.receives += [view for view in views if view is not buffer][: 1000 - len(flight.receives)]
@@ -112,9 +127,9 @@ class Race(Check):
         if flight := self._flights.pop(call, None):
             flight.land()
             if flight.use:
-                self._buffers.setdefault(call.place, sighting(call, op=call.op, use=flight.use))
+                self._buffers.setdefault(call.place, note_of(call, op=call.op, use=flight.use))
             elif fingerprint(flight.sends, exact=False) != flight.sent:
-                self._buffers.setdefault(call.place, sighting(call, op=call.op, use=None))
+                self._buffers.setdefault(call.place, note_of(call, op=call.op, use=None))
 
     def on_unwaited(self, call: Call) -> None:
         if flight := self._flights.pop(call, None):  # that is a finding of its own
@@ -136,15 +151,17 @@ class Race(Check):
 
     @after(*torch_internals.SAVE)
     def _note_save(self, _: Any, file: Any) -> None:
-        self.on_open(file, os.O_TRUNC)
+        self.on_open(file, "w", os.O_TRUNC)
 
-    def on_mark(self) -> None:
+    def on_mark(self, *args: Any) -> None:
         """Something has appeared in the file system, which another rank may be looking out for."""
         if threading.current_thread().name != "labkit":
             self._marks.append(time.time())
 
-    def on_open(self, file: Any, flags: int) -> None:
+    def on_open(self, file: Any, mode: Any, flags: int) -> None:
         """Appending, and writing into a file as it stands, are ways to share one; emptying it is not."""
+        if self.ledger.is_resting:
+            return
         writes = bool(flags & os.O_TRUNC)
         if flags & os.O_CREAT or writes:
             self.on_mark()
@@ -155,7 +172,7 @@ class Race(Check):
             uses = files[path] = files.pop(path, [])
             counts = hash(frozenset((digest(channel), count) for channel, count in self.recorder.counts.items()))
             doing = "wrote it" if writes else "read it"
-            uses[_USES_PER_FILE - 1 :] = [sighting(doing, counts=counts, at=time.time(), machine=os.uname().nodename)]
+            uses[_USES_PER_FILE - 1 :] = [note_of(doing, counts=counts, at=time.time(), machine=os.uname().nodename)]
             if len(files) > _MOST_FILES:
                 del files[next(iter(files))]
 
@@ -184,23 +201,23 @@ def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
-def _hear_audit(event: str, arguments: tuple) -> None:
-    if event == "open" and (recorder := current_recorder()):
-        recorder.checks.tell("on_open", arguments[0], arguments[2])
-    elif event in ("os.rename", "os.mkdir", "os.remove", "os.symlink") and (recorder := current_recorder()):
-        recorder.checks.tell("on_mark")
-    elif event == "fcntl.flock" and (recorder := current_recorder()):
-        recorder.checks.tell("on_lock")
+@functools.cache
+def _audit() -> None:
+    """Once for each process, since an audit hook cannot be removed."""
+
+    def hear(event: str, arguments: tuple) -> None:
+        if event in _AUDITED and (recorder := current_recorder()):
+            recorder.checks.tell(_AUDITED[event], *arguments)
+
+    sys.addaudithook(hear)
 
 
 def _caller() -> str:
     """The first file on the stack that is neither this check's plumbing nor the standard library."""
-    frame: Any = sys._getframe()
-    while frame:
+    for frame in walk(sys._getframe()):
         name = frame.f_code.co_filename
         if role_of(name) is not Role.HOOK and (package_of(name) or not name.startswith(("<frozen", STDLIB))):
             return name
-        frame = frame.f_back
     return ""
 
 

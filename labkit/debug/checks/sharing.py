@@ -1,6 +1,5 @@
 """`sharing`: memory that silently stops being shared, or that is shared where it must not be."""
 
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +8,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from labkit.common.frames import Role, is_users, role_of
+from labkit.common.frames import Role, is_users, role_of, walk
 from labkit.common.tensors import is_dense, is_shared, plain
 from labkit.common.words import PARENT, listed
-from labkit.debug.checks.check import ENOUGH, Check, Evidence, after, before, by_line, sighting
-from labkit.debug.checks.models import parameters_of
+from labkit.debug.checks.check import Check, Evidence, by_line, note_of
+from labkit.debug.checks.ledger import Step
+from labkit.debug.checks.listeners import after, before
+from labkit.debug.checks.torch_internals import own_parameters
 from labkit.watch.agreement import Terms
 from labkit.watch.findings import Finding, site_at
 from labkit.watch.operators import Payload
@@ -51,39 +52,29 @@ _WORDS = {
 
 class Sharing(Check):
     kind = "sharing"
+    listens_from = "on_shared"
 
     def on_begin(self) -> None:
-        self._assignments = 0
         self._seen: dict[tuple, dict] = {}
-        self._shared_state: list[tuple[torch.Tensor, str]] = []
-        self._backward_passes = self.models.backward_passes
+        self._shared_state: list[tuple[Any, torch.Tensor, str]] = []
 
     def on_call(self, call: Call, payload: Payload, terms: list[Terms]) -> None:
-        if len(payload.outputs) > 1 and call.op in ("all_gather", "gather", "all_to_all"):
+        if call.op in ("all_gather", "gather", "all_to_all"):
             starts = [output.data_ptr() for output in payload.outputs if output.numel() and is_dense(output)]
             if len(set(starts)) < len(starts):
                 self._note("slots", call)
 
     @before(nn.Parameter, "__setattr__")
-    def _note_assignment(self, parameter: nn.Parameter, name: str, new: Any) -> object:
-        self._assignments += 1
-        if self._assignments % 64 == 0 and not self._shares_a_model():
-            return ENOUGH
-        if name in ("grad", "_grad"):
-            if is_shared(parameter.grad) and not is_shared(new):
-                self._note("gradient", "cleared it" if new is None else "replaced it", parameter)
+    def _note_assignment(self, parameter: nn.Parameter, name: str, new: Any) -> None:
+        if name in ("grad", "_grad") and is_shared(parameter.grad) and not is_shared(new):
+            self._note("gradient", "cleared it" if new is None else "replaced it", parameter)
         elif name == "data":
             self._note_new_weight(parameter, new)
-        return None
-
-    def _shares_a_model(self) -> bool:
-        parameters = [named.parameter() for named in self.models.named().values()] if self.models.steps else None
-        return parameters is None or any(is_shared(own) or is_shared(getattr(own, "grad", None)) for own in parameters)
 
     @before(nn.Module, "register_parameter")
     def _note_replacement(self, module: nn.Module, name: str, param: Any) -> None:
-        if param is not None and (old := vars(module).get("_parameters", {}).get(name)) is not None:
-            self._note_new_weight(old, param)
+        if name in own_parameters(module):
+            self._note_new_weight(own_parameters(module)[name], param)
 
     def _note_new_weight(self, old: torch.Tensor, new: Any) -> None:
         # A move to a GPU is a copy that everybody expects, and a plain clone is how one stops sharing on purpose.
@@ -93,50 +84,48 @@ class Sharing(Check):
                 self._note("weight", "converted it" if is_converted else "replaced it", old)
 
     @before(Optimizer, "load_state_dict")
-    def _note_shared_state(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _note_shared_state(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         states = optimizer.state.items()
-        self._shared_state = [(own, name) for own, state in states for name in state if is_shared(state[name])]
+        self._shared_state = [
+            (optimizer, own, name) for own, state in states for name in state if is_shared(state[name])
+        ]
 
     @after(Optimizer, "load_state_dict")
-    def _note_private_state(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        for parameter, name in self._shared_state:
+    def _note_private_state(self, *args: Any, **kwargs: Any) -> None:
+        while self._shared_state:
+            optimizer, parameter, name = self._shared_state.pop()
             if not is_shared(optimizer.state.get(parameter, {}).get(name)):
                 self._note("state", f"replaced {name}", parameter)
-        self._shared_state = []
 
     def before_step(self, optimizer: Optimizer) -> None:
-        self._note_shared_state(optimizer)
-        for parameter in parameters_of(optimizer):
-            if is_shared(parameter) and self.models.is_averaged(parameter):
-                wrapped_at = self.models.wrapped_at(parameter)
-                self._note("replicas", "stepped", parameter, memory=_identity(parameter), wrapped_at=wrapped_at)
+        if not self.ledger.step_of(optimizer).number:
+            self._note_shared_state(optimizer)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        if self._shared_state:
-            self._note_private_state(None, optimizer)
+    def on_step(self, step: Step) -> None:
+        self._note_private_state()
+        for entry in step.entries if step.number == 1 else ():
+            if entry.memory and (replica := self.ledger.replica_of(entry)):
+                wrapped_at = replica.place if replica.how == "DDP" else None
+                self._note("replicas", "stepped", entry.tensor(), memory=entry.memory, wrapped_at=wrapped_at)
 
     def _note(self, mistake: str, what: Call | str, parameter: torch.Tensor | None = None, **more: Any) -> None:
-        if _is_labkits_doing():
-            return
-        note = sighting(what, mistake=mistake, names=[], backward_passes=self.models.backward_passes, **more)
-        if len(self._seen) < _MOST_NOTES:
-            note = self._seen.setdefault((mistake, note["place"]), note)
-            if parameter is not None and len(note["names"]) < _MOST_NOTES:
-                note["names"] = list(dict.fromkeys([*note["names"], *self.models.names_of([parameter])]))
+        if len(self._seen) < _MOST_NOTES and not _is_labkits_doing():
+            note = note_of(what, mistake=mistake, names=[], passes=self.ledger.passes, **more)
+            names = self._seen.setdefault((mistake, note["place"]), note)["names"]
+            self.ledger.scan()
+            if parameter is not None and self.ledger.models.entry(parameter).name not in names:
+                names.append(self.ledger.models.entry(parameter).name)
 
     def notes(self) -> dict[str, Any]:
-        def matters(note: dict) -> bool:
-            if note["mistake"] != "weight":
-                return True
-            # A replica is meant to be private, and an evaluator may convert its own view.
-            trains_on = self.models.backward_passes > note["backward_passes"] or note["doing"] == "replaced it"
-            return trains_on and not self.models.is_data_parallel and self.recorder.rank != PARENT
+        is_worker = self.recorder.rank != PARENT
 
-        has_gradients = self.models.backward_passes > self._backward_passes and self.recorder.rank != PARENT
-        notes = {
-            "seen": list(filter(matters, self._seen.values())),
-            "hands_over": has_gradients and not self.models.steps,
-        }
+        def matters(note: dict) -> bool:
+            # A replica is meant to be private, and an evaluator may convert its own view.
+            trains_on = self.ledger.passes > note["passes"] or note["doing"] == "replaced it"
+            return note["mistake"] != "weight" or (trains_on and is_worker and not self.ledger.replicas)
+
+        hands_over = is_worker and self.ledger.passes > 0 and not self.ledger.steps
+        notes = {"seen": list(filter(matters, self._seen.values())), "hands_over": hands_over}
         return notes if any(notes.values()) else {}
 
     @staticmethod
@@ -156,20 +145,8 @@ class Sharing(Check):
             yield Finding("sharing", summary.format(listed(first["names"])), sites, hint, first["names"])
 
 
-def _identity(tensor: torch.Tensor) -> str:
-    """The same in every process that has this memory."""
-    storage = tensor.untyped_storage()
-    try:
-        name = storage.filename or os.fstat(storage._get_shared_fd()).st_ino  # type: ignore[attr-defined]
-    except (RuntimeError, OSError):  # shared by name, under torch's file_system strategy
-        name = storage.data_ptr()
-    return f"{os.uname().nodename} {name} {tensor.storage_offset()}"
-
-
 def _is_labkits_doing() -> bool:
-    frame: Any = sys._getframe()
-    while frame and not is_users(name := frame.f_code.co_filename):
-        if role_of(name) is Role.COPIER:
-            return True
-        frame = frame.f_back
+    for frame in walk(sys._getframe()):
+        if is_users(frame.f_code.co_filename) or role_of(frame.f_code.co_filename) is Role.COPIER:
+            return not is_users(frame.f_code.co_filename)
     return False

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from labkit.debug.checks.check import Check, Evidence, by_line, sighting
+from labkit.debug.checks.check import Check, Evidence, by_line, note_of
 from labkit.watch.agreement import Terms
 from labkit.watch.findings import Finding
 from labkit.watch.operators import Payload
@@ -25,7 +25,7 @@ class Strided(Check):
         if layout := _layout(call.op, payload.outputs, payload.inputs):
             key = call.place, call.channel, layout
             if key not in self._seen:
-                self._seen[key] = sighting(call, op=call.op, layout=layout, members=call.group.members, seqs=[])
+                self._seen[key] = note_of(call, op=call.op, layout=layout, members=call.group.members, seqs=[])
                 self._seen[key]["channel"] = call.channel
             if len(self._seen[key]["seqs"]) < 100:
                 self._seen[key]["seqs"].append(call.seq)
@@ -68,7 +68,9 @@ def _layout(op: str, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) ->
         orders = {_order(outputs[0]), ""}
     else:
         return ""
-    return GAPPED if GAPPED in orders else orders.pop() if len(orders) == 1 else MIXED
+    if GAPPED in orders:
+        return GAPPED
+    return orders.pop() if len(orders) == 1 else MIXED
 
 
 def _order(tensor: torch.Tensor) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from labkit.common.frames import Place
-from labkit.debug.checks.check import Check, Evidence, by_line, sighting
+from labkit.debug.checks.check import Check, Evidence, by_line, note_of
 from labkit.watch.findings import Finding
 from labkit.watch.record import Call
 
@@ -22,7 +22,7 @@ class Unwaited(Check):
 
     def on_unwaited(self, call: Call) -> None:
         if call.place not in self._first_at:
-            self._first_at[call.place] = sighting(call, op=call.op)
+            self._first_at[call.place] = note_of(call, op=call.op)
 
     def notes(self) -> list[dict]:
         return list(self._first_at.values())

@@ -1,7 +1,6 @@
 """The answer at the end of `labkit run` and `labkit report`: a few lines, and the files of --json and --trace."""
 
 import argparse
-import dataclasses
 import json
 import math
 import os
@@ -36,10 +35,10 @@ def _writable(name: str) -> Path:
     return path
 
 
-def conclude(result: Result, options: argparse.Namespace, stream: TextIO) -> None:
+def conclude(result: Result, options: argparse.Namespace, stream: TextIO, more_json: dict | None = None) -> None:
     """Write the files that `options` asks for, and print the findings and the closing lines."""
     if options.json:
-        write_json(result, options.json)
+        write_json(result, options.json, more_json)
     if options.trace:
         write_trace(result, options.trace)
     for finding in result.findings:
@@ -49,29 +48,42 @@ def conclude(result: Result, options: argparse.Namespace, stream: TextIO) -> Non
 
 
 def closing_lines(result: Result) -> list[str]:
-    record, kinds = result._record, [finding.kind for finding in result.findings]
+    """What the ranks sent and waited for, the facts of training, what was not checked, and the count of findings."""
+    kinds = [finding.kind for finding in result.findings]
+    lines = result._closing_lines()
+    if kinds:
+        lines.append(f"{counted(len(kinds), 'finding')}: {listed(dict.fromkeys(kinds))}.")
+    elif not lines and result._record.watched:
+        lines.append("no findings.")
+    return _traffic(result) + lines
+
+
+def _traffic(result: Result) -> list[str]:
+    record = result._record
     seconds = max((end for _, end in record.lifetimes.values()), default=record.origin) - record.origin
-    ranks = f"{counted(len(result.values), 'rank')}, {seconds:.1f} s"
-    verdict = f"{counted(len(kinds), 'finding')}: {listed(dict.fromkeys(kinds))}." if kinds else "no findings."
+    has_workers = PARENT in record.lifetimes
+    who = counted(len(record.lifetimes) - 1, "worker") if has_workers else counted(len(result.values), "rank")
+    ranks = f"{who}, {seconds:.1f} s"
     if not record.watched:
-        return [f"{ranks}, not watched.", *([verdict] if kinds else [])]
+        return [f"{ranks}, not watched."]
     made = sum(log.calls_made for log in record.logs.values())
+    if not made and has_workers:
+        return [f"{ranks}, with no call to torch.distributed."]
     if not made:
-        has_workers = PARENT in record.lifetimes  # so the script did not give up at once
-        advice = [] if kinds or has_workers else ["if the script found too few GPUs, use --cpu, or --gpus N."]
-        return [f"{ranks}. No rank made any call to torch.distributed, so none was checked.", *advice, verdict]
+        advice = [] if result.findings else ["if the script found too few GPUs, use --cpu, or --gpus N."]
+        return [f"{ranks}. No rank made any call to torch.distributed, so none was checked.", *advice]
     calls = record.table[record.table["kind"] == "call"]
     if calls.empty:
-        return [f"{ranks}, {counted(made, 'call')}, of which no record is left.", verdict]
+        return [f"{ranks}, {counted(made, 'call')}, of which no record is left."]
     by_op = calls.groupby("op")["bytes"].agg(["size", "sum"]).sort_values(["sum", "size"], ascending=False)
     others = [counted(by_op["size"].iloc[3:].sum(), "other")] if len(by_op) > 3 else []
     ops = listed([*(f"{count:,} {op}" for op, count in by_op["size"].head(3).items()), *others])
     kept = f"; the last {len(calls):,} are kept, with" if record.dropped_calls else " with"
-    return [f"{ranks}, {counted(made, 'call')}{kept} {_size(by_op['sum'].sum())}: {ops}.", *_waits(calls), verdict]
+    return [f"{ranks}, {counted(made, 'call')}{kept} {_size(by_op['sum'].sum())}: {ops}.", *_waits(calls)]
 
 
 def _waits(calls: "pd.DataFrame") -> list[str]:
-    """Each wait is laid at the door of the rank that came last, from the moment that the caller blocked."""
+    """Each wait is put down to the rank that came last, from the moment that the caller blocked."""
     calls = calls[(calls["meeting"] >= 0) & (calls["op"] != "init_process_group")]  # ranks never start together
     meetings = calls.groupby("meeting")["rank"]  # the table is in order of time
     calls = calls.assign(late=meetings.transform("last"), until=calls["start"] + calls["waited"])
@@ -102,18 +114,21 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:,.1f} TB"
 
 
-def write_json(result: Result, path: Path) -> None:
-    findings = [
-        {name: value for name, value in dataclasses.asdict(finding).items() if not name.startswith("_")}
-        | {"text": str(finding)}
-        for finding in result.findings
-    ]
-    data = {"version": VERSION, "ranks": len(result.values), "findings": findings, "summary": closing_lines(result)}
+def write_json(result: Result, path: Path, more: dict | None = None) -> None:
+    data = {
+        "version": VERSION,
+        "ranks": len(result.values),
+        "findings": [finding.to_json_data(public=True) for finding in result.findings],
+        "summary": closing_lines(result),
+        "training": result.training.to_dict("records"),
+        "failed_checks": result.failed_checks,
+        **(more or {}),
+    }
     path.write_text(json.dumps(data, indent=1) + "\n")
 
 
 def write_trace(result: Result, path: Path) -> None:
-    """Chrome's trace format: a process per rank, and a complete event per call or span, in microseconds."""
+    """Chrome's format: a process per rank, and an event per call, span, step or evaluation, in microseconds."""
     record = result._record
     stopped = max((end for _, end in record.lifetimes.values()), default=0.0) - record.origin
     columns = ["rank", "kind", "op", "start", "end", "waited", "bytes", "dtype", "group", "seq", "location", "source"]

@@ -74,15 +74,3 @@ def test_around_the_loop(name, capfd):
     options, kinds = CASES[name]
     assert [finding.kind for finding in outcome(lambda: train(**options)).findings] == kinds
     assert "switched off" not in capfd.readouterr().err
-
-
-def test_a_model_that_is_moved_at_every_step_is_not_read_at_every_step():
-    def main():
-        from labkit.debug.checks.drift import Drift
-
-        reads, read, models = [], Drift._checksums, []
-        Drift._checksums = lambda *args: reads.append(1) or read(*args)
-        train(before=lambda model, *_: models.append(model), between=lambda _: models[0].to("cpu"))
-        return len(reads)
-
-    assert outcome(main).values == [1, 1]

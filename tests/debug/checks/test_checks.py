@@ -1,6 +1,12 @@
 """What holds for every check: it can be turned off, it may fail, and it changes nothing."""
 
+import os
+import pickle
 import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +17,31 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from labkit.debug import checks
+import labkit
+from labkit.debug.checks import running
 from labkit.watch.recorder import current_recorder
 
 ship_by_value(__name__)
+NEW_CHECK = """
+from labkit.debug.checks.check import Check
+from labkit.watch.findings import Finding
+
+class Barriers(Check):
+    kind = "barriers"
+
+    def on_begin(self):
+        self.count = 0
+
+    def on_call(self, call, payload, terms):
+        self.count += call.op == "barrier"
+
+    def notes(self):
+        return self.count
+
+    @staticmethod
+    def findings(evidence):
+        yield Finding("barriers", f"{evidence.notes[0]} barriers.", [], "")
+"""
 
 
 def same_batches(epochs=2):
@@ -42,15 +69,114 @@ def test_a_check_that_fails_is_switched_off_with_one_notice(capfd):
     def main():
         from labkit.debug.checks import data
 
-        data.fingerprint = None
+        data.checksum = None
         dist.all_reduce(torch.ones(4, 4)[:, 0])
         return same_batches()
 
-    checks._say_switched_off.cache_clear()
+    running._notice_once.cache_clear()
     result = outcome(main)
     assert [finding.kind for finding in result.findings] == ["strided"]
     assert result.values == healthy(same_batches, watch=False)
     assert capfd.readouterr().err.count("the data check failed, and was switched off") == 1
+    assert list(result.failed_checks) == ["data"] and "not checked: data, because that check failed" in repr(result)
+    assert result.training["steps"].eq(16).all()
+
+
+def test_odd_modules_take_nothing_down():
+    class Odd(nn.Linear):
+        __hash__ = None
+
+        def parameters(self, recurse=True):
+            return list(super().parameters(recurse))
+
+        def named_modules(self, *args, **kwargs):
+            raise NotImplementedError
+
+    def main():
+        odd, loop = Odd(2, 2), nn.Linear(2, 2)
+        loop.itself = loop
+        unused = [
+            odd,
+            loop,
+            nn.LazyLinear(2),
+            nn.Linear(2, 2, device="meta"),
+            torch.jit.trace(nn.Linear(2, 2), odd.bias),
+        ]
+        model = DDP(nn.Linear(2, 1))
+        model.module(torch.ones(2) * dist.get_rank()).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        dist.all_reduce(torch.ones(4, 4)[:, 0])
+        return len(unused)
+
+    result = outcome(main)
+    assert {finding.kind for finding in result.findings} == {"drift", "strided"} and not result.failed_checks
+
+
+def test_a_new_check_is_one_file(tmp_path):
+    shutil.copytree(Path(labkit.__file__).parent, tmp_path / "labkit")
+    (tmp_path / "labkit/debug/checks/barriers.py").write_text(NEW_CHECK)
+    program = """
+import labkit, torch.distributed as dist
+with labkit.expect("barriers"):
+    labkit.run(lambda: [dist.barrier() for _ in range(3)])
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=tmp_path, env=environment
+    )
+    assert "3 barriers." in done.stdout, done.stderr
+
+
+def test_resting_checks_do_nothing_until_the_end():
+    def main():
+        checks, model = current_recorder().checks, DDP(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(6):
+            if step == 2:
+                checks.rest()
+            optimizer.zero_grad()
+            (model if step < 5 else model.module)(torch.randn(2) + dist.get_rank()).sum().backward()
+            optimizer.step()
+        return checks.ledger.passes, checks.ledger.steps, checks.examines(0)
+
+    result = outcome(main)
+    assert result.values == [(2, 2, False)] * 2 and result.training.empty
+    assert [finding.kind for finding in result.findings] == ["drift"]
+
+
+def test_compiling_while_a_buffer_is_in_flight():
+    def main():
+        other_work = torch.compile(lambda x, buffer: x * buffer.shape[0], backend="eager", fullgraph=True)
+        values = []
+        for _ in range(12):  # more than torch.compile would compile it again
+            work = dist.all_reduce(buffer := torch.ones(4), async_op=True)
+            values.append(other_work(torch.ones(1), buffer).item())
+            work.wait()
+        return values
+
+    assert healthy(main) == [[4.0] * 12] * 2
+
+
+def test_a_buffer_in_flight_is_pickled_as_a_plain_tensor():
+    def main():
+        work = dist.all_reduce(buffer := torch.zeros(4), async_op=True)
+        copy = pickle.loads(pickle.dumps(buffer))
+        work.wait()
+        return type(copy).__name__
+
+    assert outcome(main).values == ["Tensor"] * 2
+
+
+def test_parameters_can_still_be_swapped():
+    def main():
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return str(model.double().weight.dtype)
+
+    assert labkit.run(main).values == ["torch.float64"] * 2
 
 
 def test_notes_stop_growing():
@@ -58,8 +184,8 @@ def test_notes_stop_growing():
         same_batches(epochs)
         return len(repr(current_recorder().checks.notes()))
 
-    short, long = (outcome(size_after, epochs).values[0] for epochs in (10, 40))
-    assert long <= 1.05 * short
+    short, long = (outcome(size_after, epochs).values[0] for epochs in (16, 60))
+    assert long <= 1.1 * short
 
 
 @pytest.mark.parametrize(

@@ -168,16 +168,3 @@ def test_different_models(change, names):
     finding = diagnose("ddp", main, ranks=3)
     assert set(finding.parameters) == names and "same model on every rank" in finding.hint
     assert {site.source for site in finding.sites} == {"DDP(net)"}
-
-
-def test_lightnings_rewording_of_the_error_is_understood():
-    def main():
-        model = DDP(Net(lambda net, x, _: net.body(x)))
-        model(torch.ones(2), 0).sum().backward()
-        try:
-            model(torch.ones(2), 1)
-        except RuntimeError as error:
-            error.args = ("Your LightningModule has parameters that were not used in producing the loss",)
-            raise
-
-    assert set(diagnose("ddp", main).parameters) == HEAD

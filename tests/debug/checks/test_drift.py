@@ -1,9 +1,10 @@
 import math
+import re
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import diagnose, healthy, ship_by_value
+from helpers import diagnose, healthy, outcome, ship_by_value
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -30,15 +31,45 @@ def nudge(at, rank=1, by=0.5):
 
 
 def test_names_the_parameter_the_distance_the_rank_and_the_line():
-    finding = diagnose("drift", train, nudge(at=6, rank=2), ranks=3)
+    finding = diagnose("drift", train, nudge(at=4, rank=2), ranks=3)
     assert finding.parameters == ["2.bias"]
     assert "ranks 0 and 2 differ by up to 0.5" in finding.summary
-    assert all(site.source.startswith("model = DDP(") for site in finding.sites)
+    assert "between steps 4 and 5" in finding.summary
+    assert [site.source for site in finding.sites] == ["optimizer.step()"] * 2
+
+
+def test_a_long_run_brackets_the_step():
+    finding = diagnose("drift", train, nudge(at=250), 300)
+    agreed, parted = map(int, re.search(r"between steps (\d+) and (\d+)", finding.summary).groups())
+    assert 240 <= agreed <= 250 < parted <= 260
+
+
+def test_an_edit_after_the_last_step_is_a_fact_and_no_finding():
+    result = outcome(train, lambda module, step: module[2].bias.data.add_(step == 6 and dist.get_rank() == 0))
+    assert not result.findings and "until 2.bias changed after the last step" in result.facts[-1]
+
+
+def test_models_in_turn_are_each_compared_with_their_own_replicas():
+    def main():
+        kept = []
+        for trial in range(4):
+            torch.manual_seed(0)
+            model = nn.Linear(4, 1)
+            for _ in range(1 + trial):
+                model.zero_grad()
+                model(torch.full((4,), 1.0 + dist.get_rank())).square().sum().backward()
+                for parameter in model.parameters():
+                    dist.all_reduce(parameter.grad)
+                    parameter.data -= 0.01 * parameter.grad
+            if trial % 2 == dist.get_rank():  # as when the collector runs at other times on each rank
+                kept.append(model)
+
+    healthy(main)
 
 
 def test_is_returned_with_a_warning():
     with pytest.warns(RuntimeWarning, match="replicas of a DDP model") as caught:
-        result = labkit.run(train, nudge(at=6))
+        result = labkit.run(train, nudge(at=5))
     assert caught[0].filename == __file__ and isinstance(result.values[0], nn.Sequential)
 
 
@@ -65,9 +96,10 @@ def test_every_step_sees_a_drift_that_is_later_hidden():
 
 
 def test_nan_is_a_drift_only_when_it_is_not_on_every_rank():
-    healthy(train, lambda module, step: module[2].bias.fill_(math.nan))
+    result = outcome(train, lambda module, step: module[2].bias.fill_(math.nan))
+    assert not result.findings and any("in ranks 0 and 1, there is NaN in" in fact for fact in result.facts)
     finding = diagnose("drift", train, lambda module, _: dist.get_rank() and module[2].bias.fill_(math.nan), 1)
-    assert "inf" in finding.summary
+    assert "weights are NaN on rank 1 that" in finding.summary
 
 
 def test_only_the_replicas_within_a_group_are_compared():

@@ -1,0 +1,144 @@
+"""One parameter's entry in the ledger: what backward passes and steps have done to it.
+
+No hook is put on the tensor. The ledger shows it to its entry before and after each backward pass and each step.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from labkit.common.frames import Place, users_place
+from labkit.common.tensors import is_shared, plain
+from labkit.debug.checks.samples import checksum, sample
+from labkit.debug.checks.torch_internals import memory_name, version
+
+
+class Entry:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.name = f"a {list(tensor.shape)} tensor"  # until it is found in a model
+        self.model = -1  # the number of the outermost module that has it
+        self.outline = 0  # a digest of that model's names and shapes, and of how many such models there are
+        self.twin = 0  # which of those it is
+        self.reset(tensor)
+
+    def reset(self, tensor: torch.Tensor) -> None:
+        """Count from nothing, as each piece of work does."""
+        self.gradients = 0  # backward passes that reached it
+        self.steps = 0  # that changed it, by an optimizer or by hand
+        self.optimizer_steps = 0  # of the optimizers that hold it, whatever they did
+        self.summed = 0  # how many steps' gradients are added up in its .grad
+        self.applied = 0  # how many steps have applied that same .grad
+        self.is_fresh = False  # whether a backward pass has reached it since its last step
+        self.was_reached = False  # the same, as it was at that step
+        self.has_gradient = False  # at that step, one that was not all zeros
+        self.backward_place = Place()  # of the first backward pass to reach it
+        self.step_place = Place()  # of the last step to use it
+        self.steps_before = 0  # of the whole process, before that first pass
+        self._steps_when_reached = -1  # of the whole process
+        self._stamp = _stamp(None)
+        self.trained = self.state = _state(tensor)  # after its last step, and when it was last seen
+        self.first = zlib.crc32(self.state[0])  # of its values before training
+        self.describe(tensor)
+
+    def describe(self, tensor: torch.Tensor) -> None:
+        """Take the properties that seldom change."""
+        self.tensor: Callable[[], Any] = weakref.ref(tensor)
+        self.memory = memory_name(tensor) if is_shared(tensor) else ""
+        self.shares_gradient = tensor.is_leaf and is_shared(tensor.grad)
+        self.is_trainable = tensor.requires_grad
+        self.is_sharded = hasattr(tensor, "placements")
+        self.nbytes = tensor.numel() * tensor.element_size()
+        self.dtype = tensor.dtype
+
+    def reread(self, tensor: torch.Tensor) -> bool:
+        """Whether this process has written it since it was last seen. Any process may change shared values."""
+        old = self.state
+        self.state = _state(tensor)
+        return self.state[1] != old[1] if self.memory else self.state != old
+
+    def is_edited(self, tensor: torch.Tensor) -> bool:
+        """Whether it may have been written since its last step. Off the CPU, a write through .data leaves no sign."""
+        return _state(tensor) != self.trained or not tensor.is_cpu
+
+    def before_backward(self, tensor: torch.Tensor, steps: int) -> None:
+        gradient = tensor.grad
+        if _stamp(gradient) != self._stamp:
+            self._stamp = _stamp(gradient)
+            self.applied = 0
+        if gradient is None or (steps != self._steps_when_reached and not sample(gradient).strip(b"\0")):
+            self.summed = self.applied = 0
+
+    def after_backward(self, tensor: torch.Tensor, steps: int) -> None:
+        stamp = _stamp(tensor.grad)
+        if stamp and stamp != self._stamp:
+            self._stamp = stamp
+            self.reach(tensor, steps)
+
+    def reach(self, tensor: torch.Tensor, steps: int) -> None:
+        if not (self.gradients or self.steps):
+            self.reread(tensor)
+            self.first = checksum(tensor)
+            self.backward_place = self.step_place = users_place()
+            self.steps_before = steps
+        self.gradients += 1
+        self.summed += steps != self._steps_when_reached
+        self.is_fresh = True
+        self._steps_when_reached = steps
+
+    def before_step(self, gradient: torch.Tensor | None) -> None:
+        if gradient is None or (self.is_fresh and _stamp(gradient) == self._stamp):
+            self.has_gradient = gradient is not None
+        else:  # somebody has written it since the backward pass, perhaps to zero it
+            values = sample(gradient)
+            self.has_gradient = not values or any(values) or bool(plain(gradient).any())
+
+    def apply(self, gradient: torch.Tensor, place: Place) -> None:
+        """A step is about to use its gradient, though perhaps for another parameter."""
+        self.applied += 1
+        self.step_place = place
+        self._stamp = _stamp(gradient)
+
+    def after_step(self, tensor: torch.Tensor, has_rate: bool) -> bool:
+        """Whether the step changed it. Where its sample cannot tell, a gradient and a learning rate are taken to."""
+        old = self.state[0]
+        self.trained = self.state = _state(tensor)
+        is_seen = self.state[0] != old and not self.memory and (self.has_gradient or tensor.grad is not None)
+        may_be_unseen = bool(self.memory) or len(old) < self.nbytes
+        is_changed = is_seen or (may_be_unseen and self.has_gradient and has_rate)
+        self.steps += is_changed
+        self.optimizer_steps += 1
+        self.was_reached = self.is_fresh
+        self.is_fresh = False
+        return is_changed
+
+    def is_stepped_by_hand(self, tensor: torch.Tensor) -> bool:
+        """Count a step if it has had a gradient and then been written, with no optimizer."""
+        if self.optimizer_steps or not (self.is_fresh and self.reread(tensor)):
+            return False
+        self.steps += 1
+        self.is_fresh = False
+        return True
+
+    def last_look(self, tensor: torch.Tensor) -> None:
+        self.is_stepped_by_hand(tensor)
+        self.reread(tensor)
+
+    def row(self, **more: Any) -> dict[str, Any]:
+        names = "gradients steps optimizer_steps summed applied memory shares_gradient is_trainable is_sharded first"
+        row = {name: getattr(self, name) for name in names.split()}
+        row |= {"backward": self.backward_place[:2], "step": self.step_place[:2]}
+        values = self.state[0]
+        is_nan = self.steps and values and torch.frombuffer(bytearray(values), dtype=self.dtype).isnan().any()
+        return dict(row, trained=zlib.crc32(self.trained[0]), last=zlib.crc32(values), is_nan=bool(is_nan), **more)
+
+
+def _state(tensor: torch.Tensor) -> tuple[bytes, int]:
+    return sample(tensor), version(tensor)
+
+
+def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:
+    """Changes when a backward pass makes a gradient, or adds to one."""
+    return None if gradient is None else (object.__hash__(gradient), version(gradient))

@@ -1,0 +1,79 @@
+"""An optimizer that steps copies of a model's weights, as in mixed precision, and whether the two have parted."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from labkit.common.tensors import is_dense, plain
+from labkit.common.words import counted, listed
+from labkit.debug.checks.check import Check, Evidence, location
+from labkit.debug.checks.entries import Entry
+
+
+class Masters(Check):
+    kind = "master weights"
+    warns = False
+
+    def on_begin(self) -> None:
+        self._weights: dict[Entry, Entry] = {}  # by their copies
+        self._notes: dict[str, Any] = {}
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Now is when a copy and its weight should agree."""
+        step = self.ledger.step_of(optimizer)
+        copies = (
+            [entry for entry in step.entries if entry.has_gradient and not (entry.gradients or entry.memory)]
+            if step.is_examined
+            else []
+        )
+        parted = {}
+        for copy in copies:
+            if not step.number:
+                self._pair(copy)
+            weight = self._weights.get(copy)
+            if weight and (distance := _distance(copy, weight)):
+                parted[weight.name] = distance
+        if copies and self._weights:
+            is_copied_back = any(weight.steps for weight in self._weights.values())
+            self._notes = {
+                "place": step.place,
+                "copies": len(self._weights),
+                "parted": parted,
+                "is_copied_back": is_copied_back,
+            }
+
+    def _pair(self, copy: Entry) -> None:
+        """At the first step, a copy has the values of its weight."""
+        taken = set(self._weights.values())
+        for weight in self.ledger.models.by_size.get(copy.tensor().numel(), ()):
+            if weight.gradients and weight not in taken and _distance(copy, weight) == 0:
+                self._weights[copy] = weight
+                return
+
+    def notes(self) -> dict[str, Any] | None:
+        return self._notes if self._notes.get("parted") else None
+
+    @staticmethod
+    def findings(evidence: Evidence) -> Iterator[str]:
+        note = next(iter(evidence.notes.values()))
+        parted = listed(f"{name} (by {distance:.2g})" for name, distance in note["parted"].items())
+        if note["is_copied_back"]:
+            meaning = (
+                "The model is rewritten after each step, so an edit of it alone is lost: it never reaches the copies."
+            )
+        else:
+            meaning = "The model's own weights never changed."
+        yield (
+            f"in {evidence.who(evidence.notes)}, the optimizer at {location(note['place'])} steps copies of "
+            f"{counted(note['copies'], 'parameter')}, from which the model has parted in {parted}. {meaning}"
+        )
+
+
+def _distance(copy: Entry, weight: Entry) -> float | None:
+    """0 if it is within the rounding of the weight's type. None if they cannot be compared."""
+    ours, theirs = copy.tensor(), weight.tensor()
+    if theirs is None or ours.shape != theirs.shape or not (is_dense(ours) and is_dense(theirs) and ours.numel()):
+        return None
+    distance = (plain(ours).to(theirs) - plain(theirs)).abs().max().item()
+    return distance if distance > torch.finfo(theirs.dtype).eps * plain(theirs).abs().max() else 0.0
