@@ -35,7 +35,7 @@ def test_a_lane_per_rank_and_a_key_with_the_users_spans(result):
 
 
 def test_a_stretch_of_time(result):
-    assert result.timeline(0.001, 0.002).axes[0].get_xlim() == (1, 2)
+    assert result.timeline(0.001, 0.002).axes[0].get_xlim() == (1000, 2000)  # microseconds
     assert "(s)" in texts(result.timeline(100, 200))
     with pytest.raises(ValueError, match="start must be before end"):
         result.timeline(2, 1)
@@ -57,7 +57,8 @@ def test_the_longest_calls_in_view_are_shown_with_their_lines():
 
 
 def test_the_zoom_slider_redraws(result):
-    slider, image = result.zoom().children
+    controls, image, _ = result.zoom().children
+    (slider,) = controls.children
     whole = bytes(image.value)
     slider.value = (0, slider.max / 2)
     assert bytes(image.value).startswith(b"\x89PNG") and bytes(image.value) != whole

@@ -3,6 +3,7 @@
 No hook is put on the tensor. The ledger shows it to its entry before and after each backward pass and each step.
 """
 
+import itertools
 import weakref
 import zlib
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from labkit.common.tensors import is_shared, plain
 from labkit.debug.checks.samples import checksum, sample
 from labkit.debug.checks.torch_internals import memory_name, version
 
+_numbers = itertools.count()
+
 
 class Entry:
     def __init__(self, tensor: torch.Tensor) -> None:
+        self.number = next(_numbers)
         self.name = f"a {list(tensor.shape)} tensor"  # until it is found in a model
         self.model = -1  # the number of the outermost module that has it
         self.outline = 0  # a digest of that model's names and shapes, and of how many such models there are
@@ -51,7 +55,6 @@ class Entry:
         self.is_trainable = tensor.requires_grad
         self.is_sharded = hasattr(tensor, "placements")
         self.nbytes = tensor.numel() * tensor.element_size()
-        self.dtype = tensor.dtype
 
     def reread(self, tensor: torch.Tensor) -> bool:
         """Whether this process has written it since it was last seen. Any process may change shared values."""
@@ -130,13 +133,14 @@ class Entry:
         names = "gradients steps optimizer_steps summed applied memory shares_gradient is_trainable is_sharded first"
         row = {name: getattr(self, name) for name in names.split()}
         row |= {"backward": self.backward_place[:2], "step": self.step_place[:2]}
-        values = self.state[0]
-        is_nan = self.steps and values and torch.frombuffer(bytearray(values), dtype=self.dtype).isnan().any()
+        values, _, dtype = self.state
+        may_be_nan = self.steps and values and dtype.is_floating_point
+        is_nan = may_be_nan and torch.frombuffer(bytearray(values), dtype=dtype).isnan().any()
         return dict(row, trained=zlib.crc32(self.trained[0]), last=zlib.crc32(values), is_nan=bool(is_nan), **more)
 
 
-def _state(tensor: torch.Tensor) -> tuple[bytes, int]:
-    return sample(tensor), version(tensor)
+def _state(tensor: torch.Tensor) -> tuple[bytes, int, torch.dtype]:
+    return sample(tensor), version(tensor), tensor.dtype
 
 
 def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:

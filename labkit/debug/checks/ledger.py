@@ -75,6 +75,7 @@ class Ledger:
     def on_begin(self) -> None:
         self.passes = 0  # backward
         self.steps = 0
+        self._has_returned = False
         self.step = Step()  # the latest
         self.owners: list[Entry] = []  # of the gradients in the call at hand, if the user is reducing some
         self.has_lookalikes = False  # gradients of one size are reduced by hand, and could change places in any call
@@ -297,6 +298,7 @@ class Ledger:
                 entry.last_look(tensor)
 
     def on_end(self, returned: bool) -> None:
+        self._has_returned = returned
         self.scan(again=True)
         for entry, tensor in self.models.live():
             entry.last_look(tensor)
@@ -309,4 +311,8 @@ class Ledger:
             entry.row(name=name, is_replica=entry in replicated, is_beside_trained=entry.model in trained)
             for entry, name in unique_names(entries).items()
         ]
-        return rows and {"process": f"{os.getpid()}@{os.uname().nodename}", "rows": rows}
+        return rows and {
+            "process": f"{os.getpid()}@{os.uname().nodename}",
+            "rows": rows,
+            "returned": self._has_returned,
+        }

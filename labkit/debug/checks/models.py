@@ -57,7 +57,7 @@ class Models:
             self.gone.append(entry)
 
     def entries(self) -> list[Entry]:
-        return [*self.gone, *self._entries.values()]
+        return sorted([*self.gone, *self._entries.values()], key=lambda entry: entry.number)
 
     def roots(self) -> dict[int, nn.Module]:
         """By number: the modules with parameters that are no part of a larger one."""

@@ -13,6 +13,7 @@ def facts(evidence: Evidence) -> Iterator[str]:
     rows = _add_up(evidence)
     trained = {row.rank for row in rows if row.steps}
     handed_over = {row.rank for row in rows if row.steps and not row.gradients}  # as to master weights, or in A3C
+    cut_short = {rank for rank, notes in evidence.notes.items() if not notes["returned"]} - trained
 
     def state(sentence: str, holds: Callable[[Row], object]) -> Iterator[str]:
         """One sentence for the parameters of which it holds, with the first of their ranks' lines."""
@@ -42,7 +43,7 @@ def facts(evidence: Evidence) -> Iterator[str]:
     )
     yield from state(
         "in {who}, the gradients of {names} never reach a step that changes a weight. They come from {backward}.",
-        lambda row: row.gradients and not (row.steps or row.rank in handed_over),
+        lambda row: row.gradients and not (row.steps or row.rank in handed_over | cut_short),
     )
     yield from state(
         "in {who}, the gradients of {names} pile up from step to step: nothing clears them before {backward}.",
