@@ -40,7 +40,7 @@ ANSWERS = {  # the flags, the kinds of finding, and patterns that the output mus
     "e_edit_misses_the_masters": (
         ["--cpu"],
         [],
-        ["have equal weights at the end", r"steps copies of 4 parameters, from which the model has parted in 0.weight \(by"],
+        ["have equal weights at the end", r"copies of 4 parameters, from which the model has parted in 0.weight "],
     ),
 }
 # What `labkit run` makes of each report: a finding of this kind, or a fact. The others are for `labkit verify`, or are

@@ -29,7 +29,7 @@ if __name__ == "__main__":
     for actor in actors:
         actor.start()
     opt = torch.optim.SGD(policy.parameters(), lr=0.1)
-    for update in range(5 * RANKS):  # noqa: B007
+    for update in range(5 * RANKS):
         states, actions, rewards, old = rollouts.get()  # <- here
         new = torch.distributions.Categorical(logits=policy(states)).log_prob(actions)
         opt.zero_grad()
