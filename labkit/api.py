@@ -1,4 +1,4 @@
-"""`train` and `compare`, which turn the names of strategies and their options into Plans; and `load`."""
+"""`train`, `compare` and `load`."""
 
 import contextlib
 import itertools
@@ -9,22 +9,19 @@ from typing import Any
 
 import torch
 
-from labkit import strategies as built_in
 from labkit.common.notices import in_notebook
 from labkit.common.words import counted
 from labkit.training.comparison import Comparison
 from labkit.training.launch import Observer, run_all
-from labkit.training.plan import SETTINGS, Plan, at_most, name_of, needs_of, options_of, unknown
+from labkit.training.plan import Plan, at_most
 from labkit.training.run import Run
 from labkit.training.task import Task
+from labkit.training.variants import Strategy, Variant, find, make_plans
 from labkit.watch.registry import debugger
 from labkit.world import archive
 from labkit.world.result import Result
 
-BUILT_IN = {name: getattr(built_in, name) for name in built_in.__all__}
 MOST_SEEDS = 10_000
-Strategy = str | Callable[..., Any]
-Variant = Strategy | Mapping[str, Any]
 
 
 def train(
@@ -51,7 +48,7 @@ def train(
 ) -> Run:
     """Train on real ranks with a built-in strategy or a function of one Job, which is given `options`."""
     plan = Plan(
-        _find(strategy),
+        find(strategy),
         task,
         options,
         ranks=ranks,
@@ -76,28 +73,31 @@ def train(
 
 def compare(
     strategies: Iterable[Strategy] | Mapping[str, Variant],
-    task: Task,
+    task: Task | Callable[..., Task],
     ranks: int = 2,
     seeds: int | Iterable[int] = 3,
     *,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Comparison:
     """Train with each strategy from the same first weights, on the same batches, once per seed.
 
     For variants, pass a mapping from labels to `{"strategy": ..., option: ...}`. `evaluate` may be a list of policies.
-    Whatever ends it early has the finished runs as `.comparison`.
+    `sweep` maps names to lists of values, and every combination is run. A name goes to `train`, to the strategies that
+    take it, or to `task` if that is a function. If it ends early, the finished runs are in `Comparison.partial`.
     """
     runs: dict[str, list[Run]] = {}
     try:
-        plans = make_plans(strategies, task, {"ranks": ranks, **options})
+        plans = make_plans(strategies, task, {"ranks": ranks, **options}, sweep)
         with _progress_bar(progress) as observe:
             return Comparison(run_all(plans, _seeds(seeds, next(iter(plans.values())).seed), observe, runs))
     except BaseException as error:
-        vars(error)["comparison"] = Comparison(runs)
-        if finished := sum(map(len, runs.values())):
-            where = "sys.last_value.comparison" if in_notebook() else "this error's .comparison"
-            error.add_note(f"labkit: {counted(finished, 'run')} had finished. See {where}.")
+        vars(error)["comparison"] = partial = Comparison(runs)
+        if partial.runs:
+            Comparison.partial = partial
+            finished = counted(sum(map(len, runs.values())), "run")
+            error.add_note(f"labkit: {finished} had finished. To get the results, use labkit.Comparison.partial")
         raise
 
 
@@ -110,7 +110,7 @@ def load(path: str | os.PathLike) -> Result | Run | Comparison:
             print(folder.running)
         return Result([None] * folder.ranks, folder.findings, folder.record)
     makers = {"Result": Result._from_data, "Run": Run._from_data, "Comparison": Comparison._from_data}
-    return archive.read(path, makers)
+    return archive.read(path, makers | {"Verification": debugger.load_verification})
 
 
 def _seeds(seeds: int | Iterable[int], first: int) -> list[int]:
@@ -122,70 +122,13 @@ def _seeds(seeds: int | Iterable[int], first: int) -> list[int]:
     return seeds
 
 
-def _find(strategy: Strategy) -> Callable[..., Any]:
-    if isinstance(strategy, str):
-        if strategy not in BUILT_IN:
-            raise ValueError(unknown("strategy", strategy, BUILT_IN) + " Or pass a function of one job.")
-        return BUILT_IN[strategy]
-    if not callable(strategy):
-        raise TypeError(f"A strategy is a name such as 'ddp', or a function of one job; got {type(strategy).__name__}.")
-    return strategy
-
-
-def make_plans(strategies: Iterable[Strategy] | Mapping[str, Variant], task: Task, common: dict) -> dict[str, Plan]:
-    variants = _labelled(strategies)
-    if isinstance(policies := common.get("evaluate"), list | tuple):
-        variants = {
-            f"{label}, {policy}" if len(variants) > 1 else policy: {"evaluate": policy} | variant
-            for label, variant in variants.items()
-            for policy in policies
-        }
-    if not variants:
-        raise ValueError("There is nothing to compare. Pass a list of strategies, such as ['single', 'ddp'].")
-    functions = {label: _find(variant["strategy"]) for label, variant in variants.items()}
-    taken = {option for function in functions.values() for option in options_of(function)} - set(SETTINGS)
-    if common.get("backend") == "auto" and any(needs_of(each).weights == "shared" for each in functions.values()):
-        common = common | {"backend": "gloo"}  # a comparison is fair only on one kind of device
-
-    plans = {}
-    for label, variant in variants.items():
-        # An option for some of the strategies is left out for the others.
-        given = {name: value for name, value in common.items() if name not in taken - set(options_of(functions[label]))}
-        given |= variant
-        settings = {name: given.pop(name) for name in SETTINGS if name in given}
-        plans[label] = Plan(_find(given.pop("strategy")), given.pop("task", task), given, **settings)
-    if len({plan.seed for plan in plans.values()}) > 1:
-        raise ValueError("Every variant runs with the same seeds. Pass seeds= to compare, not seed to a variant.")
-    return plans
-
-
-def _labelled(strategies: Iterable[Strategy] | Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
-    if isinstance(strategies, Mapping):
-        variants = {
-            str(label): dict(variant) if isinstance(variant, Mapping) else {"strategy": variant}
-            for label, variant in strategies.items()
-        }
-        if unnamed := [label for label, variant in variants.items() if "strategy" not in variant]:
-            raise ValueError(f'The variant {unnamed[0]!r} names no strategy. Add "strategy": ... to it.')
-        return variants
-    variants = {}
-    for strategy in (
-        strategies if isinstance(strategies, Iterable) and not isinstance(strategies, str) else [strategies]
-    ):
-        if (label := name_of(_find(strategy))) in variants:
-            raise ValueError(
-                f"{label!r} is there twice. To label variants, pass {{'label': {{'strategy': ...}}, ...}}."
-            )
-        variants[label] = {"strategy": strategy}
-    return variants
-
-
 @contextlib.contextmanager
 def _progress_bar(shown: bool) -> Iterator[Observer]:
     from tqdm import tqdm
 
     style = "{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
-    hidden, file = not shown or "TORCHELASTIC_RUN_ID" in os.environ, _NotebookLine() if in_notebook() else None
+    hidden = not shown or "TORCHELASTIC_RUN_ID" in os.environ
+    file = _NotebookLine() if in_notebook() else None
     with tqdm(total=1.0, delay=1.0, leave=False, bar_format=style, disable=hidden, miniters=0, file=file) as bar:
 
         def observe(label: str, done: float, *_: object) -> None:

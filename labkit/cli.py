@@ -1,9 +1,12 @@
 """The `labkit` command."""
 
 import argparse
+import ast
+import contextlib
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from labkit import tasks
 from labkit.api import compare
@@ -57,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     race.add_argument("--ranks", type=int, default=2, help="default: %(default)s")
     race.add_argument("--epochs", type=int, default=5, help="default: %(default)s")
     race.add_argument("--seeds", type=int, default=3, help="how many (default: %(default)s)")
+    race.add_argument(
+        "--sweep",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUES",
+        help="run every combination, as in --sweep ranks=1,2,4 lr=0.1,0.3; the figure is against the first name",
+    )
     race.add_argument("--output", type=Path, metavar="FIGURE", help="save the figure, as .png, .svg or .pdf")
 
     commands.add_parser("doctor", help="check this machine, and say how to mend what fails").set_defaults(
@@ -78,11 +89,7 @@ def _lab(options: argparse.Namespace) -> int:
 
 
 def _progress(options: argparse.Namespace) -> int:
-    output = options.output
-    if output and output.suffix.lower() != ".csv":
-        raise ValueError(f"--output must end in .csv; got {output}.")
-    if output and not output.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {output.parent} for the table. Make it first.")
+    output = _checked_output(options.output, ".csv")
     learners = progress.read_class(options.folders or [Path()])
     problems = [problem for problem in learners.values() if isinstance(problem, str)]
     for problem in problems:
@@ -96,22 +103,54 @@ def _progress(options: argparse.Namespace) -> int:
 
 
 def _compare(options: argparse.Namespace) -> int:
-    output = options.output
-    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--output must end in .png, .svg or .pdf; got {output}.")
-    if output and not output.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {output.parent} for the figure. Make it first.")
+    output = _checked_output(options.output, ".png", ".svg", ".pdf")
+    sweep = _read_sweep(options.sweep)
     names = ",".join(options.strategies).replace(",", " ").split()
     variants: dict[str, dict] = {name: {"strategy": name} for name in names}
-    if "hogwild" in variants:  # it steps on each rank's share, which must then be as large as the others' whole batch
+    # Hogwild steps on each rank's share, which must then be as large as the others' whole batch.
+    if "hogwild" in variants and sweep.keys().isdisjoint(["ranks", "batch_size"]):
         variants["hogwild"]["batch_size"] = 64 * max(options.ranks, 1)
-    comparison = compare(
-        variants, tasks.digits(), options.ranks, options.seeds, epochs=options.epochs, progress=sys.stderr.isatty()
-    )
+    try:
+        comparison = compare(
+            variants,
+            tasks.digits,
+            options.ranks,
+            options.seeds,
+            sweep=sweep,
+            epochs=options.epochs,
+            progress=sys.stderr.isatty(),
+        )
+    except (KeyboardInterrupt, WorldError) as error:
+        print("Only these runs had finished:", vars(error)["comparison"], sep="\n")
+        raise
     print(comparison)
     if output:
-        comparison.plot().savefig(output)
+        comparison.plot(x=next(iter(sweep), None)).savefig(output)
     return 0
+
+
+def _read_sweep(words: list[str]) -> dict[str, list]:
+    sweep = {}
+    for word in words:
+        name, _, values = word.partition("=")
+        if not values or name in sweep:
+            raise ValueError(f"--sweep takes each name once, with its values, as in ranks=1,2,4; got {word!r}.")
+        sweep[name] = [_read_value(value.strip()) for value in values.split(",") if value.strip()]
+    return sweep
+
+
+def _read_value(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+    return text
+
+
+def _checked_output(path: Path | None, *suffixes: str) -> Path | None:
+    if path and path.suffix.lower() not in suffixes:
+        raise ValueError(f"--output must end in {' or '.join(suffixes)}; got {path}.")
+    if path and not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} for --output. Make it first.")
+    return path
 
 
 def _doctor(_: argparse.Namespace) -> int:

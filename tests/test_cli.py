@@ -23,9 +23,19 @@ def test_compare_prints_the_table_and_saves_the_figure(tmp_path, capsys):
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_compare_sweeps(tmp_path, capsys):
+    arguments = ["compare", "--strategies", "single,ddp", "--epochs", "1", "--seeds", "1"]
+    assert main([*arguments, "--sweep", "ranks=1,2", "--sweep", "lr=.1", "--output", str(tmp_path / "f.svg")]) == 0
+    labels = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[2:-1]]
+    assert labels == ["single, lr=0.1", "ddp, ranks=1, lr=0.1", "ddp, ranks=2, lr=0.1"]
+    assert "ideal" in (tmp_path / "f.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        (["--sweep", "ranks"], "as in ranks=1,2,4"),
+        (["--sweep", "rank=1,2"], "Did you mean 'ranks'"),
         (["--strategies", "gossip"], "Unknown strategy"),
         (["--ranks", "0"], "ranks must be"),
         (["--output", "figure.doc"], "must end in"),

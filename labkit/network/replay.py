@@ -37,7 +37,8 @@ LINKS = {
 
 def steps_and_bytes(op: str, nbytes: float, members: int) -> tuple[int, float]:
     """The messages that follow each other in a call, and the bytes on its busiest link. `nbytes` is a rank's input."""
-    others, doublings = members - 1, math.ceil(math.log2(members))
+    others = members - 1
+    doublings = math.ceil(math.log2(members))
     match FAMILY.get(op):
         case "message":
             return 1, nbytes
@@ -116,23 +117,22 @@ class Network:
                 ranks[call.rank].rows["end"][call.index] = ends[call.rank]
                 if awaited[call.rank] is meeting:
                     awaited[call.rank] = next(running[call.rank], None)
-        if stuck := next(filter(None, awaited.values()), None):
+        for stuck in filter(None, awaited.values()):
             why = "could end only because some members got through a call before the others had made it"
             raise _refusal(stuck.calls[0], f"{why}. In the model, as on NCCL, that is a deadlock")
 
     def _carry(self, calls: list[Call], now: float, free_at: dict[tuple[int, str], float]) -> dict[int, float]:
         """Put one call on the links, and say when it ends on each rank."""
-        first, ranks = calls[0], [call.rank for call in calls]
+        first = calls[0]
         if first.op in POINT_TO_POINT:
             send = next(call for call in calls if call.op == "send")
             links = [(send.rank, "out"), (send.peer, "in")]
             seconds = 8e-9 * send.nbytes / self.gbits
         else:
-            op = (
-                "all_gather" if first.signature.dtype.startswith("sparse") else first.op
-            )  # gloo adds them up afterwards
+            is_sparse = first.signature.dtype.startswith("sparse")  # gloo gathers these, and adds them up afterwards
+            op = "all_gather" if is_sparse else first.op
             steps, nbytes = steps_and_bytes(op, max(call.nbytes for call in calls), len(calls))
-            links = list(itertools.product(ranks, ("out", "in")))
+            links = [(call.rank, way) for call in calls for way in ("out", "in")]
             seconds = steps * self.latency + 8e-9 * nbytes / self.gbits
         for link in links:
             free_at[link] = max(free_at[link], now) + seconds
@@ -154,7 +154,9 @@ class _Rank:
 
     def __init__(self, record: Record, number: int, meetings: dict[int, _Meeting]) -> None:
         log, lifetime = record.logs[number], record.lifetimes[number]
-        self.meetings, self.rows, self.stretches = meetings, log.rows.copy(), own_time(log, lifetime)
+        self.meetings = meetings
+        self.rows = log.rows.copy()
+        self.stretches = own_time(log, lifetime)
         self.now = record.origin
         self.moments = [(lifetime[0], self.now)]  # (measured, modelled)
         for column in ("start", "blocked", "end"):

@@ -2,6 +2,7 @@
 
 from labkit.common.frames import Role, declare
 from labkit.strategies.allreduce import allreduce
+from labkit.strategies.cadence import cadence
 from labkit.strategies.ddp import ddp
 from labkit.strategies.fsdp import fsdp
 from labkit.strategies.hogwild import hogwild
@@ -11,6 +12,6 @@ from labkit.strategies.shared_grads import shared_grads
 from labkit.strategies.single import single
 from labkit.strategies.zero import zero
 
-__all__ = ["allreduce", "ddp", "fsdp", "hogwild", "local_sgd", "queue", "shared_grads", "single", "zero"]
+__all__ = ["allreduce", "cadence", "ddp", "fsdp", "hogwild", "local_sgd", "queue", "shared_grads", "single", "zero"]
 
 declare(__file__, Role.EXAMPLE)

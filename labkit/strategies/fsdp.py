@@ -7,15 +7,17 @@ import torch
 from torch import nn
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs
+from labkit.training.needs import Needs
+from labkit.training.torch_internals import is_view
 
 
-@Needs(weights="replicas")
+@Needs(weights="shards", combines="gradients")
 def fsdp(job: Job) -> None:
     from torch.distributed.fsdp import fully_shard  # slow to import
     from torch.distributed.tensor import init_device_mesh
 
-    model, mesh = job.model, init_device_mesh(job.device.type, (job.ranks,))
+    model = job.model
+    mesh = init_device_mesh(job.device.type, (job.ranks,))
     for layer in [*_layers(model), model]:
         layer.register_forward_hook(_no_view)
         fully_shard(layer, mesh=mesh)
@@ -28,7 +30,7 @@ def fsdp(job: Job) -> None:
 
 def _no_view(_layer: nn.Module, _inputs: Any, output: Any) -> Any:
     """FSDP hooks a layer's output, and a view loses its hooks in an in-place step such as ReLU(inplace=True)."""
-    return output.clone() if torch.is_tensor(output) and output._base is not None else output
+    return output.clone() if torch.is_tensor(output) and is_view(output) else output
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:

@@ -3,10 +3,10 @@
 from contextlib import nullcontext
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs, one_of
+from labkit.training.needs import Needs, one_of
 
 
-@Needs(weights="shared", options={"lock": one_of("none", "update", "step", None)})
+@Needs(weights="shared", combines="nothing", options={"lock": one_of("none", "update", "step", None)})
 def hogwild(job: Job, lock: str | None = "none", shared_optimizer: bool = False) -> None:
     model = job.shared_model(asynchronous=True)
     optimizer = job.optimizer(model.parameters(), shared=shared_optimizer)

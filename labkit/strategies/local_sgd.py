@@ -5,11 +5,11 @@ import torch.distributed as dist
 from torch import nn
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs
+from labkit.training.needs import Needs
 from labkit.world.options import whole_number
 
 
-@Needs(weights="replicas", options={"every": whole_number})
+@Needs(weights="replicas", combines="weights", options={"every": whole_number})
 def local_sgd(job: Job, every: int = 10) -> None:
     model = job.model
     optimizer = job.optimizer(model.parameters())

@@ -3,10 +3,10 @@
 import torch.distributed as dist
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs
+from labkit.training.needs import Needs
 
 
-@Needs(weights="shared")
+@Needs(weights="shared", combines="gradients")
 def queue(job: Job) -> None:
     model = job.shared_model()
     optimizer = job.optimizer(model.parameters())

@@ -1,10 +1,10 @@
 """One process takes every batch whole: the yardstick for the others."""
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs
+from labkit.training.needs import Needs
 
 
-@Needs(weights="replicas", one_rank=True)
+@Needs(weights="replicas", combines="nothing", one_rank=True)
 def single(job: Job) -> None:
     model = job.model
     optimizer = job.optimizer(model.parameters())

@@ -6,10 +6,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from labkit.training.job import Job
-from labkit.training.plan import Needs
+from labkit.training.needs import Needs
 
 
-@Needs(weights="replicas")
+@Needs(weights="replicas", combines="gradients")
 def zero(job: Job, find_unused_parameters: bool = False) -> None:
     model = DistributedDataParallel(job.model, find_unused_parameters=find_unused_parameters)
     optimizer = job.optimizer(model.parameters(), wrap=_sharded)

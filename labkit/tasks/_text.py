@@ -33,7 +33,7 @@ def text(*, sentences: int = 1024, width: int = 64, layers: int = 2, lr: float =
     rows = [_sentence(chance) for _ in range(sentences + -(-sentences // 4))]
     return Task(
         model=functools.partial(_Transformer, width, layers),
-        train=rows[:sentences],  # type: ignore[arg-type]
+        train=rows[:sentences],
         val=rows[sentences:],  # type: ignore[arg-type]
         loss=_loss,
         optimizer=functools.partial(torch.optim.AdamW, lr=lr, eps=1e-6),

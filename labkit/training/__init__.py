@@ -1,7 +1,11 @@
 """Train a Task with a strategy on real ranks, measure it, and compare strategies.
 
-In the caller, a checked `plan` goes to `launch`. In each rank the strategy gets a `job`, which hands out the `task`'s
-batches, follows one of the `policies` and fills a `report`. The reports become a `run`, and runs a `comparison`.
+    in the caller    plan, probe --> launch                        measure --> run --> comparison
+                                       |                              ^
+    in each rank                     worker --> strategy(job) --> report
+
+A strategy sees only its `job`. Behind that, the `worker` takes batches from the `feeder`, counts with the `meter`,
+keeps weights for the `curve`, and has the `evaluator` follow one of the `policies`.
 """
 
 from labkit.common.frames import Role, declare

@@ -11,6 +11,7 @@ import torch
 from torch import nn, optim
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from labkit.common.steps import parameters_of
 from labkit.training.task import Task
 
 # Those whose state starts as zeros, or is made with the optimizer.
@@ -32,11 +33,14 @@ class Parameters(list):
         return [(self._names[id(parameter)], parameter) for parameter in self]
 
 
-class Stepper:
+class ClipAndSchedule:
     """Clips before each step of an optimizer, and then brings its scheduler up to the batch that the job is at."""
 
     def __init__(self, task: Task, optimizer: optim.Optimizer, batches: Callable[[], int]) -> None:
-        self._optimizer, self._clip, self._batches, self._scheduled = optimizer, task.clip or math.inf, batches, 0
+        self._optimizer = optimizer
+        self._clip = task.clip or math.inf
+        self._batches = batches
+        self._scheduled = 0  # steps that the scheduler has taken
         self._scheduler = task.schedule(optimizer) if task.schedule else None
         if task.schedule and (isinstance(self._scheduler, ReduceLROnPlateau) or not hasattr(self._scheduler, "step")):
             raise TypeError(
@@ -62,14 +66,15 @@ class Stepper:
         return (optimizer,), kwargs | {"closure": then_clip}
 
     def _clip_gradients(self) -> None:
-        grads = [parameter.grad for parameter in parameters_of(self._optimizer) if parameter.grad is not None]
-        # torch's clip_grad_norm_ refuses sparse gradients.
-        norm = nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])
-        if (loss_scale := getattr(self._optimizer, "grad_scale", None)) is not None:  # a fused step will unscale them
+        parameters = parameters_of(self._optimizer)
+        norm = gradient_norm(parameters)
+        loss_scale = getattr(self._optimizer, "grad_scale", None)
+        if loss_scale is not None:  # a fused step is about to unscale them
             norm = norm / loss_scale
         scale = (self._clip / (norm + 1e-6)).clamp(max=1.0)
-        for grad in grads:
-            grad.mul_(scale)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(scale)
 
     def _follow_schedule(self, *_: Any) -> None:
         while self._scheduler and self._scheduled < self._batches():
@@ -109,5 +114,7 @@ def share_state(optimizer: optim.Optimizer, share: Callable[[torch.Tensor], torc
                 state[name] = share(state[name] if name in state else torch.zeros_like(value))
 
 
-def parameters_of(optimizer: optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def gradient_norm(parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Unlike torch's clip_grad_norm_, this takes sparse gradients too."""
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return nn.utils.get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads])

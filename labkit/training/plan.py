@@ -1,63 +1,24 @@
-"""What a strategy needs, and the Plan of one run: `train`'s arguments, checked before anything starts."""
+"""The Plan of one run: `train`'s arguments, checked before anything starts."""
 
-import difflib
-import functools
 import inspect
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from labkit.common.words import listed
+from labkit.training.needs import name_of, needs_of, one_of, options_of, unknown
 from labkit.training.policies import POLICIES, Policy
+from labkit.training.probe import Probe
+from labkit.training.scoring import Scorer
 from labkit.training.task import Task
 from labkit.world.options import Options, check_ignore, check_options, check_timeout, choose_devices, whole_number
 
 MOST_EPOCHS = 1_000_000
-Function = TypeVar("Function", bound=Callable)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """Decorates a strategy, so that a run that cannot work is refused before it starts."""
-
-    weights: Literal["replicas", "shared"] | None = None
-    one_rank: bool = False
-    options: Mapping[str, Callable[[str, Any], object]] = field(default_factory=dict)  # a check for each
-
-    def __call__(self, strategy: Function) -> Function:
-        vars(strategy)["needs"] = self
-        return strategy
-
-
-def unwrapped(strategy: Callable) -> Callable:
-    return unwrapped(strategy.func) if isinstance(strategy, functools.partial) else strategy
-
-
-def needs_of(strategy: Callable) -> Needs:
-    needs = getattr(unwrapped(strategy), "needs", None)
-    return needs if isinstance(needs, Needs) else Needs()
-
-
-def name_of(strategy: Callable) -> str:
-    return getattr(unwrapped(strategy), "__name__", type(unwrapped(strategy)).__name__)
-
-
-def options_of(strategy: Callable) -> list[str]:
-    return list(inspect.signature(strategy).parameters)[1:]
-
-
-class Shard(NamedTuple):
-    rows: np.ndarray
-    samples: int
-    weight: float  # 1 for an even shard; the weights of one batch add up to the number of workers
-    amount: float  # what its rows were taken to weigh
 
 
 @dataclass
@@ -65,6 +26,10 @@ class Plan:
     strategy: Callable[..., Any]
     task: Task
     options: dict[str, Any]  # the strategy's
+    variant: str = ""  # its label in a comparison, without the swept names
+    swept: dict[str, Any] = field(default_factory=dict)  # None for a name that it ignores
+    probe: Probe = Probe()  # what was measured of the task, once that has been done
+    _: KW_ONLY
     ranks: int = 2  # as asked for; `workers` says how many train
     epochs: int = 5
     batch_size: int = 64
@@ -84,89 +49,93 @@ class Plan:
     def __post_init__(self) -> None:
         if not isinstance(self.task, Task):
             raise TypeError(f"task must be a labkit.Task, as labkit.tasks.digits() is; got {type(self.task).__name__}.")
-        self.name, self.needs = name_of(self.strategy), needs_of(self.strategy)
-        self.joined = dist.is_torchelastic_launched()  # then torchrun's ranks are used as they are
+        self.name = name_of(self.strategy)
+        self.needs = needs_of(self.strategy)
+        self.under_torchrun = dist.is_torchelastic_launched()  # then torchrun's ranks are used as they are
         self.epochs = at_most("epochs", self.epochs, MOST_EPOCHS)
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.seed = at_most("seed", self.seed, 2**64 - 1, least=0)
-        self.delay, self.timeout = _seconds("delay", self.delay), check_timeout(self.timeout)
+        self.delay = _seconds("delay", self.delay)
+        self.timeout = check_timeout(self.timeout)
+        self.ignore = check_ignore(self.ignore)
         self._check_options()
         self.policy = self._choose_policy()
-        self.ignore = check_ignore(self.ignore)
         world = replace(self._choose_world(), ignore=self.ignore)
         self.slow_rank = _check_slow_rank(self.slow_rank, world.ranks)
         self.world = replace(world, ranks=1, devices=world.devices[:1]) if self.needs.one_rank else world
         self.workers = self.world.ranks
         self.processes = self.workers + (self.policy.by == "extra process")
-        self.rows = len(self.task.train)  # type: ignore[arg-type]
+        self.rows = self.task.rows
         self.steps_per_epoch = math.ceil(self.rows / self.batch_size)
-
-    def shards(self, rank: int, epoch: int, weigh: Callable[[np.ndarray], float]) -> Iterator[Shard]:
-        """This rank's rows of each batch. Every strategy sees the same global batches in the same order."""
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)  # NumPy slices quicker than torch
-        workers, owners = self.workers, None
-        if self.task.split_by is not None:
-            labels, positions = np.unique(np.asarray(self.task.split_by), return_inverse=True)
-            owners = positions * workers // len(labels)
-
-        def rows_of(worker: int, batch: np.ndarray) -> np.ndarray:
-            if owners is not None:
-                return batch[owners[batch] == worker]
-            return batch[math.ceil(len(batch) * worker / workers) : math.ceil(len(batch) * (worker + 1) / workers)]
-
-        for start in range(0, self.rows, self.batch_size):
-            batch = order[start : start + self.batch_size]
-            own = rows_of(rank, batch)
-            if weigh is len:
-                part, whole = weigh(own), weigh(batch)
-            else:
-                parts = [weigh(rows) if len(rows := rows_of(other, batch)) else 0 for other in range(workers)]
-                part, whole = parts[rank], sum(parts)
-            if part:
-                yield Shard(own, len(own), part * workers / whole, part)
-            else:  # its loss would be 0 / 0, yet it has to take part: it borrows rows, at a weight of 0
-                yield Shard(batch if self.task.weight else batch[:2], len(own), 0 if whole else 1, 0)
+        self.scorer = Scorer(self.task, self.batch_size, self.probe.is_sum)
+        self._check_needs()
 
     def need_shared_memory(self) -> None:
-        if self.joined:
+        if self.under_torchrun:
             raise ValueError(f"{self.name} needs shared memory, and torchrun's ranks share none. Use ddp or local_sgd.")
 
     def refuse_replicas(self) -> None:
-        if POLICIES[self.evaluate].needs_shared_weights:
+        if self.policy.needs_shared_weights:
             raise ValueError(
                 f"evaluate={self.evaluate!r} reads weights in shared memory while the workers go on, and in "
                 f"{self.name} each rank has a replica of its own. Use 'pause' or 'one_worker', or hogwild."
             )
+
+    def refuse_shards(self) -> None:
+        if self.task.draws_batches:
+            raise ValueError(
+                f"{self.task.name!r} draws its batches from the model, and in {self.name} job.model is not the whole "
+                "model. Use ddp or zero."
+            )
+
+    def need_shards_to_add_up(self) -> None:
+        """This is for a strategy in which the ranks combine the gradients of their shards."""
+        if self.workers > 1 and self.probe.refusal:
+            raise ValueError(f"{self.name} cannot train {self.task.name!r} on several ranks. {self.probe.refusal}")
+
+    def _check_needs(self) -> None:
+        if self.needs.weights in ("replicas", "shards"):
+            self.refuse_replicas()
+        if self.needs.weights == "shards":
+            self.refuse_shards()
+            # gloo's allgather_into_tensor_coalesced, which joins shards, reads GPU memory as if it were the CPU's.
+            if self.world.backend == "gloo" and self.world.devices[0] != "cpu":
+                raise ValueError(f"{self.name} would crash on a GPU with gloo. Use backend='nccl', or the CPU.")
+        if self.needs.combines == "gradients":
+            self.need_shards_to_add_up()
+            if self.probe.is_sparse and self.world.backend == "nccl":
+                raise ValueError(f"NCCL cannot send the sparse gradients of {self.task.name!r}. Use backend='gloo'.")
 
     def _check_options(self) -> None:
         signature = inspect.signature(self.strategy)
         try:
             given = signature.bind(None, **self.options)
         except TypeError as error:
-            if "lr" in self.options and "lr" not in signature.parameters:
-                raise TypeError(f"Unknown option for {self.name}: 'lr'. It belongs to the Task's optimizer.") from None
             for option in self.options.keys() - signature.parameters.keys():
+                message = unknown(f"option for {self.name}:", option, options_of(self.strategy) + SETTINGS)
                 raise TypeError(
-                    unknown(f"option for {self.name}:", option, options_of(self.strategy) + SETTINGS)
+                    f"{message} If it belongs to the Task, as lr does, make the Task with it, or give compare a "
+                    "function that takes it and makes the Task, such as labkit.tasks.digits."
                 ) from None
             raise TypeError(f"A strategy is called as {self.name}(job), with its options by name: {error}.") from None
         given.apply_defaults()  # which include what `partial` has bound
         for option in self.needs.options.keys() & given.arguments.keys():
             self.needs.options[option](option, given.arguments[option])
+        for name in given.arguments.get(self.needs.submodules) or ():
+            if self.probe.submodules and name not in self.probe.submodules:
+                raise ValueError(unknown("submodule", name, filter(None, self.probe.submodules)))
 
     def _choose_policy(self) -> Policy:
         one_of(*POLICIES)("evaluation policy", self.evaluate)
         policy = POLICIES[self.evaluate]
         if self.patience is not None and whole_number("patience", self.patience) and not policy.each_epoch:
             raise ValueError("patience needs evaluations during training, and evaluate='end' has none. Try 'pause'.")
-        if policy.each_epoch and self.task.val is None:
-            raise ValueError(f"evaluate={self.evaluate!r} needs validation data. Give the Task a val dataset.")
+        if policy.each_epoch and not self.task.can_be_evaluated:
+            raise ValueError(f"evaluate={self.evaluate!r} needs validation data. Give the Task val, or score.")
         if not isinstance(self.repeatable, bool):
             raise TypeError(f"repeatable must be True or False; got {self.repeatable!r}.")
         if self.repeatable and policy.by == "extra process":
             raise ValueError("evaluate='dedicated' reads the weights whenever it can, so no run repeats. Use 'pause'.")
-        if self.needs.weights == "replicas":
-            self.refuse_replicas()
         return policy
 
     def _choose_world(self) -> Options:
@@ -176,7 +145,7 @@ class Plan:
             if backend == "nccl" or str(self.device).startswith("cuda"):
                 raise ValueError(f"{self.name} keeps its weights in the CPU's shared memory. On GPUs, use ddp.")
             backend = "gloo" if backend == "auto" else backend
-        if self.joined:
+        if self.under_torchrun:
             return self._world_of_torchrun()
         if self.delay and not self.watch:
             raise ValueError("delay is added to the calls that labkit watches: leave watch=True.")
@@ -198,28 +167,14 @@ class Plan:
         return replace(world, ranks=int(os.environ["WORLD_SIZE"]), backend=backend, devices=(own,))
 
 
-SETTINGS = [setting.name for setting in fields(Plan)[3:]]
+SETTINGS = [setting.name for setting in fields(Plan) if setting.kw_only]
 
 
 def at_most(name: str, value: object, most: int, least: int = 1) -> int:
-    if (number := whole_number(name, value, least)) > most:
+    number = whole_number(name, value, least)
+    if number > most:
         raise ValueError(f"{name}={number:,} is over the limit of {most:,}. Use a smaller number.")
     return number
-
-
-def one_of(*choices: str | None) -> Callable[[str, Any], None]:
-    def check(name: str, value: Any) -> None:
-        if value not in choices:
-            raise ValueError(unknown(name, value, filter(None, choices)))
-
-    return check
-
-
-def unknown(what: str, given: object, known: Iterable[str]) -> str:
-    known = list(known)
-    close = difflib.get_close_matches(str(given).lower(), known, n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
-    return f"Unknown {what} {given!r}.{guess} Choose from {listed(known, most=30)}."
 
 
 def _check_slow_rank(slow_rank: Mapping[int, float] | None, ranks: int) -> dict[int, float]:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_MANY_CALLS_A_SECOND = 400  # from here on, watching them adds a tenth or more to the time
-
 
 class Setting(NamedTuple):
     """What is kept of the Plan."""
@@ -38,16 +36,22 @@ class Setting(NamedTuple):
     took_turns: bool
     no_replay: str  # the reason, if there is one
     network: str = ""
+    task_key: str = ""
+    higher_is_better: bool = True
+    curve: str = "loss"  # the column of the history that shows best what was learnt
+    choices: dict[str, str] = {}  # some of train's arguments, as text
+    variant: str = ""  # its label in a comparison, without the swept names
+    swept: dict[str, Any] = {}  # None for a name that it ignores
 
 
-class Stint(NamedTuple):
+class Interval(NamedTuple):
     """One worker's time in the strategy. Under `restart` a rank has one for each epoch."""
 
     rank: int
     launch: int  # which of the records has its calls
     start: float  # on that record's clock
     end: float
-    asides: list[float]  # when labkit took over, and gave back, in turn
+    handovers: list[float]  # when labkit took over, and gave back, in turn
     communication: float  # through the queue
     waiting: float  # for locks and the queue
     bytes_put: int
@@ -73,16 +77,16 @@ class Run:
     updates: "pd.DataFrame"
     logs: "pd.DataFrame"
     _setting: Setting
-    _stints: list[Stint]
+    _intervals: list[Interval]
     _records: list[Record]
 
     @property
     def _origin(self) -> float:
-        return min(stint.start for stint in self._stints)
+        return min(interval.start for interval in self._intervals)
 
     @property
     def seconds(self) -> float:
-        return max(stint.end for stint in self._stints) - self._origin
+        return max(interval.end for interval in self._intervals) - self._origin
 
     @property
     def wall_seconds(self) -> float:
@@ -93,7 +97,7 @@ class Run:
         """The strategy's own calls from its first step on, in the columns of `Result.calls`."""
         import pandas as pd
 
-        parts = [calls_during(stint, self._records, self._origin)[CALL_COLUMNS] for stint in self._stints]
+        parts = [calls_during(interval, self._records, self._origin)[CALL_COLUMNS] for interval in self._intervals]
         return pd.concat(parts).sort_values("start", kind="stable", ignore_index=True)
 
     @functools.cached_property
@@ -102,11 +106,14 @@ class Run:
         if self._setting.ranks > 1 and not (self._records and self._records[0].watched):
             return math.nan
         sent = np.zeros(self._setting.ranks)
-        for stint in self._stints:
-            calls, scale = calls_during(stint, self._records, stint.start), 1.0
-            if len(calls) and self._records[stint.launch].logs[stint.rank].first_index:
-                scale = (stint.end - stint.start) / (stint.end - stint.start - calls["start"].min())  # it was cut
-            sent[stint.rank] += stint.bytes_put + scale * _bytes_sent(calls)
+        for interval in self._intervals:
+            calls = calls_during(interval, self._records, interval.start)
+            scale = 1.0
+            if len(calls) and self._records[interval.launch].logs[interval.rank].first_index:
+                scale = (interval.end - interval.start) / (
+                    interval.end - interval.start - calls["start"].min()
+                )  # it was cut
+            sent[interval.rank] += interval.bytes_put + scale * _bytes_sent(calls)
         return float(sent.max())
 
     @functools.cached_property
@@ -114,16 +121,18 @@ class Run:
         """Seconds per rank. Whatever a rank was not there for, before a restart or after finishing, is waiting."""
         import pandas as pd
 
-        setting, spells = self._setting, self.evaluations
-        lengths, began = spells["end"] - spells["start"], spells["start"] + self._origin
+        setting = self._setting
+        evaluators = self.evaluations["rank"]
+        lengths = self.evaluations["end"] - self.evaluations["start"]
+        began = self.evaluations["start"] + self._origin
         activities = ["compute", "communication", "waiting", "evaluation"]
         split = pd.DataFrame(0.0, pd.RangeIndex(setting.ranks, name="rank"), activities)
-        for rank, launch, start, end, _, communication, waiting, _ in self._stints:
+        for rank, launch, start, end, _, communication, waiting, _ in self._intervals:
             moving, held = self._records[launch].time_in_calls(rank, start, end) if setting.sees_calls else (0, 0)
-            evaluating = lengths[(spells["rank"] == rank) & began.between(start, end)].sum()
+            evaluating = lengths[(evaluators == rank) & began.between(start, end)].sum()
             compute = max(0.0, end - start - communication - moving - waiting - held - evaluating)
             split.loc[rank] += [compute, communication + moving, 0.0, 0.0]
-        split["evaluation"] = lengths.groupby(spells["rank"]).sum().reindex(split.index, fill_value=0.0)
+        split["evaluation"] = lengths.groupby(evaluators).sum().reindex(split.index, fill_value=0.0)
         split["waiting"] = (self.wall_seconds - split.sum(axis=1)).clip(lower=0)
         if not setting.sees_calls and setting.ranks > 1:
             split["communication"] = math.nan
@@ -134,11 +143,13 @@ class Run:
         if self._setting.no_replay:
             raise ValueError(f"This run of {self.strategy} cannot be replayed: {self._setting.no_replay}.")
         record, clock = check_network(network).replay_with_clock(self._records[0])
-        stints = []
-        for stint in self._stints:
-            start, end, *asides = clock(stint.rank, np.array([stint.start, stint.end, *stint.asides])).tolist()
-            stints.append(stint._replace(start=start, end=end, asides=asides))
-        origin = min(stint.start for stint in stints)
+        intervals = []
+        for interval in self._intervals:
+            start, end, *handovers = clock(
+                interval.rank, np.array([interval.start, interval.end, *interval.handovers])
+            ).tolist()
+            intervals.append(interval._replace(start=start, end=end, handovers=handovers))
+        origin = min(interval.start for interval in intervals)
 
         def modelled(table: "pd.DataFrame", *columns: str) -> "pd.DataFrame":
             table = table.copy()
@@ -150,11 +161,11 @@ class Run:
         history = modelled(self.history.iloc[1:-1], "seconds")["seconds"]
         return replace(
             self,
-            history=self.history.assign(seconds=[0.0, *history, max(stint.end for stint in stints) - origin]),
+            history=self.history.assign(seconds=[0.0, *history, max(interval.end for interval in intervals) - origin]),
             evaluations=modelled(self.evaluations, "start", "end"),
             updates=modelled(self.updates, "seconds"),
             _setting=self._setting._replace(network=str(network)),
-            _stints=stints,
+            _intervals=intervals,
             _records=[record],
         )
 
@@ -163,22 +174,29 @@ class Run:
         archive.write(path, "Run", self._to_data())
 
     def _to_data(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
-            "_setting": self._setting._asdict(),
-            "_stints": [stint._asdict() for stint in self._stints],
-        }
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data["_setting"] = self._setting._asdict()
+        data["_intervals"] = [list(interval) for interval in self._intervals]
+        return data
 
     @classmethod
     def _from_data(cls, data: dict[str, Any]) -> "Run":
-        stints = [Stint(**stint) for stint in data["_stints"]]
-        data.update(_setting=Setting(**data["_setting"]), _stints=stints)
+        if "_stints" in data:  # format 1, which did not say in which direction the metric improves
+            data["_intervals"] = [stint.values() for stint in data.pop("_stints")]
+            change = data["history"].iloc[-1] - data["history"].iloc[0]
+            data["_setting"]["higher_is_better"] = not change["loss"] * change["metric"] > 0
+        data["_setting"] = Setting(**data["_setting"])
+        data["_intervals"] = [Interval(*interval) for interval in data["_intervals"]]
         return cls(**data)
 
-    def plot(self) -> "Figure":
-        """Loss against samples and against seconds, where the time went, and what the strategy logged."""
+    def plot(self, *, x: str | None = None, y: str | None = None) -> "Figure":
+        """The learning curve, where the time went, and what the strategy logged.
+
+        `y` draws only that column of `history`, or that logged name. `x` is the column of `history` to draw it against.
+        """
         from labkit.show import curves
 
-        return curves.draw([({self.strategy: [self]}, conditions([self]))])
+        return curves.draw([({self.strategy: [self]}, conditions([self]))], x, y, self._setting.curve)
 
     def timeline(self, start: float | None = None, end: float | None = None) -> "Figure":
         """A lane per process, with each update and each evaluation's window."""
@@ -204,46 +222,44 @@ class Run:
         return f"<Run of {self.strategy} on {counted(self._setting.ranks, 'rank')}: {outcome}>"
 
 
-def _is_slowed_by_watching(run: Run) -> bool:
-    calls = sum(log.calls_made for record in run._records for log in record.logs.values())
-    return calls > _MANY_CALLS_A_SECOND * run.seconds * run._setting.ranks
-
-
 def conditions(runs: list[Run]) -> str:
     """What a reader must know to trust a figure of these runs."""
     settings = [run._setting for run in runs]
-    first, ranks = settings[0], sorted({setting.ranks for setting in settings if not setting.one_rank}) or [1]
+    first = settings[0]
+    ranks = sorted({setting.ranks for setting in settings if not setting.one_rank}) or [1]
     where = f"modelled on {first.network}" if first.network else first.where
     words = [setting.task for setting in settings]
     words.append(f"{'/'.join(map(str, ranks))} {'rank' if ranks == [1] else 'ranks'} {where}")
-    if (busiest := max(setting.oversubscribed for setting in settings)) and not first.network:
+    busiest = max(setting.oversubscribed for setting in settings)
+    if busiest and not first.network:
         words.append(f"oversubscribed: {busiest} busy threads share the cores")
     if any(setting.took_turns for setting in settings):
         words.append("workers took turns, so times are not comparable")
-    if not first.network and any(map(_is_slowed_by_watching, runs)):
-        words.append("short steps are quicker with watch=False")
     return "; ".join(dict.fromkeys([*words, *(remark for setting in settings for remark in setting.remarks)]))
 
 
-def calls_during(stint: Stint, records: list[Record], origin: float) -> "pd.DataFrame":
+def calls_during(interval: Interval, records: list[Record], origin: float) -> "pd.DataFrame":
     """The strategy's rows of the record's table, with times since `origin`."""
-    record = records[stint.launch] if records else Record(watched=False)
-    table = record.table[(record.table["rank"] == stint.rank) & (record.table["kind"] == "call")]
-    edges = np.array([stint.start, *stint.asides, stint.end]) - record.origin
-    table, shift = table[np.searchsorted(edges, table["start"]) % 2 == 1], record.origin - origin
+    record = records[interval.launch] if records else Record(watched=False)
+    table = record.table[(record.table["rank"] == interval.rank) & (record.table["kind"] == "call")]
+    edges = np.array([interval.start, *interval.handovers, interval.end]) - record.origin
+    table = table[np.searchsorted(edges, table["start"]) % 2 == 1]  # every other stretch is labkit's
+    shift = record.origin - origin
     return table.assign(start=table["start"] + shift, end=table["end"] + shift)
 
 
 def _bytes_sent(calls: "pd.DataFrame") -> float:
     """By one rank, as the network model counts them."""
-    is_root, total = calls["root"].eq(calls["rank"]).fillna(False), 0.0
+    is_root = calls["root"].eq(calls["rank"]).fillna(False)
+    total = 0.0
     for (op, dtype, members, root), same in calls.groupby(["op", "dtype", "members", is_root]):
         nbytes = same["bytes"].sum()
-        if op == "recv" or members < 2 or not nbytes or (op in ("broadcast", "scatter") and not root):
+        only_receives = op == "recv" or op in (("gather",) if root else ("broadcast", "scatter"))
+        if only_receives or members < 2 or not nbytes:
             continue
         try:
             sent = steps_and_bytes("all_gather" if dtype.startswith("sparse") else op, nbytes, members)[1]
         except ValueError:  # an operator that the model does not know
             sent = nbytes
-        total += sent if op != "gather" else 0 if root else nbytes
+        total += nbytes if op == "gather" else sent
     return total

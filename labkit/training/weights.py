@@ -1,7 +1,6 @@
 """Copies of a model's weights. They go by position, so a strategy may wrap the layers and so rename them."""
 
 import copy
-import zlib
 from typing import Any
 
 import torch
@@ -13,6 +12,10 @@ Weights = list[Any]  # the parameters, the buffers, and then the layers' extra s
 
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     return [*model.parameters(), *model.buffers()]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
 
 
 def is_shard(tensor: object) -> bool:
@@ -36,6 +39,7 @@ def copy_of(model: nn.Module) -> Weights:
 
 
 def gathered(weights: Weights) -> Weights:
+    """Whole tensors in place of shards. Every rank must call it."""
     return [part.full_tensor().cpu() if is_shard(part) else part for part in weights]
 
 
@@ -60,11 +64,6 @@ def has_changed(model: nn.Module, weights: Weights) -> bool:
         torch.equal(tensor.cpu(), value) or torch.allclose(tensor.cpu(), value, rtol=0, atol=0, equal_nan=True)
         for tensor, value in zip(tensors_of(model), weights)
     )
-
-
-def checksum(model: nn.Module) -> list[int]:
-    flat = (parameter.detach().cpu().reshape(-1) for parameter in model.parameters())
-    return [zlib.crc32(values.view(torch.uint8).numpy().data) for values in flat]
 
 
 def _with_extra_state(model: nn.Module) -> list[nn.Module]:

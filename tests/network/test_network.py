@@ -174,23 +174,16 @@ def test_groups_hold_each_other_up_only_where_they_share_a_rank(groups, seconds)
     assert ends(Network(0.008, 0).replay(record_of(program, 4))) == close(seconds)
 
 
-@pytest.mark.parametrize(
-    ("compute", "sleeps", "kept"),
-    [
-        (1, [0.5] * 6, 3),  # at every step, so it is the program's
-        (1, [0, 0, 0.5, 0, 0, 0], 0),  # once, and no longer than the rank has had to queue
-        (1, [0, 0, 5, 0, 0, 0], 5),
-        (0, [0, 0, 0.5, 0, 0, 0], 0.5),  # the rank never queued
-    ],
-)
-def test_sleep_is_kept_unless_crowding_explains_it(compute, sleeps, kept):
+@pytest.mark.parametrize("compute", [0, 1])
+@pytest.mark.parametrize("sleeps", [[0.5] * 6, [0, 0, 0.5, 0, 0, 0], [0, 5, 0, 0, 0.1, 0]])
+def test_a_stall_is_kept_however_long_the_rank_has_queued_for_a_core(compute, sleeps):
     def program(script):
         for seconds in sleeps:
             script.compute(compute)
             script.sleep(seconds)
             script.call("barrier")
 
-    assert ends(Network(latency=0).replay(record_of(program, 2))) == close([6 * compute + kept] * 2)
+    assert ends(Network(latency=0).replay(record_of(program, 2))) == close([6 * compute + sum(sleeps)] * 2)
 
 
 def two_steps(script):

@@ -72,6 +72,18 @@ def test_local_sgd_is_separate_training_and_then_a_mean():
         torch.testing.assert_close(got, (first + second) / 2)
 
 
+def test_between_averages_local_sgd_is_scored_by_the_model_that_it_would_return():
+    def own(job):  # which says nothing about itself
+        labkit.strategies.local_sgd(job, every=100)
+
+    task = small_task(8, split_by=torch.tensor([0] * 4 + [1] * 4))
+    stopped = [train("local_sgd", task, epochs=epochs, batch_size=8, every=100).val_loss for epochs in (1, 2)]
+    run = train("local_sgd", task, epochs=3, batch_size=8, every=100, evaluate="pause")
+    assert run.history["val_loss"][1:3].tolist() == pytest.approx(stopped)
+    assert run.evaluations["loss"][:2].tolist() == pytest.approx(stopped)
+    assert train(own, task, epochs=3, batch_size=8).history["val_loss"][1:3].tolist() == pytest.approx(stopped)
+
+
 @pytest.mark.parametrize("strategy", AVERAGING)
 def test_sparse_gradients(strategy):
     task = labkit.tasks.ratings(users=30, items=5, dim=4, samples=22, sparse=True)

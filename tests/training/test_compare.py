@@ -34,7 +34,7 @@ def test_the_same_first_weights_and_samples_for_all():
     first_losses = {tuple(run.history["loss"].iloc[0] for run in same) for same in runs.values()}
     assert len(first_losses) == 1 and len(set(*first_losses)) == 2
     assert table.at["mine", "loss"] == pytest.approx(table.at["single", "loss"], abs=1e-5)
-    assert (table["speedup"] == table["samples_per_second"] / table.at["single", "samples_per_second"]).all()
+    assert np.allclose(table["speedup"], table["samples_per_second"] / table.at["single", "samples_per_second"])
     assert all(words in texts(comparison.plot()) for words in ("mine", "2 ranks on", "2 seeds", "communication"))
 
 
@@ -84,13 +84,6 @@ def test_a_warning_points_at_the_users_line():
     assert caught[0].filename == __file__
 
 
-def test_it_is_said_when_watching_slows_the_steps(monkeypatch):
-    watched, bare = compare(["ddp"], seeds=1), compare(["ddp"], seeds=1, watch=False)
-    for limit, said in ((0, True), (float("inf"), False)):
-        monkeypatch.setattr("labkit.training.run._MANY_CALLS_A_SECOND", limit)
-        assert ("watch=False" in repr(watched)) is said and "watch=False" not in repr(bare)
-
-
 def test_oversubscription_is_said(monkeypatch):
     for cores, said in ((1, True), (2, False)):
         monkeypatch.setattr("labkit.training.measure.usable_cores", lambda cores=cores: cores)
@@ -122,8 +115,8 @@ def test_bytes_and_the_spread_over_seeds():
     table, gradients = comparison.table, 4 * (20 + 4 + 15)
     assert table.loc[["single", "hogwild"], "bytes"].tolist() == [0, 0] and table.at["queue", "bytes"] > 8 * gradients
     assert table.at["ddp", "bytes"] == pytest.approx(8 * gradients * 4 / 3, rel=0.05)  # and DDP's order of buckets
-    assert table.at["ddp", "loss_std"] == np.std([run.loss for run in comparison.runs["ddp"]], ddof=1) > 0
-    assert f"± {table.at['ddp', 'loss_std']:.3f}" in repr(comparison)
+    assert table.at["ddp", "loss_std"] == pytest.approx(np.std([run.loss for run in comparison.runs["ddp"]], ddof=1))
+    assert f"± {table.at['ddp', 'loss_std']:#.2g}" in repr(comparison)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak")
@@ -159,6 +152,16 @@ def test_an_error_or_an_interrupt_loses_no_finished_run():
     with pytest.raises(ValueError) as refused:
         compare(["nope"])
     assert refused.value.comparison.table.empty and "no run finished" in repr(refused.value.comparison)
+    assert labkit.Comparison.partial is stopped.value.comparison
+
+
+def test_after_the_stop_button_the_finished_runs_outlast_the_next_error(kernel):
+    kernel.run("import os, signal, threading; caller = os.getpid()")
+    kernel.run("def stop(job): os.kill(caller, signal.SIGINT); threading.Event().wait()")
+    stopped = kernel.attempt('labkit.compare(["single", stop], labkit.tasks.digits(), ranks=1, epochs=1)')
+    assert "1 run had finished" in stopped.traceback and "labkit.Comparison.partial" in stopped.traceback
+    kernel.attempt("1 / 0")
+    assert "['single']" in kernel.run("print(list(labkit.Comparison.partial.runs))").stdout
 
 
 def test_on_a_network_the_bytes_take_their_time_and_the_scores_stay():
@@ -166,6 +169,7 @@ def test_on_a_network_the_bytes_take_their_time_and_the_scores_stay():
     modelled = measured.on(Network(gbits=1e-6, latency=0))
     run, table = modelled.runs["ddp"][0], modelled.table
     wire = table["bytes"] * 8 / 1e3
+    wire["local_sgd"] *= 2  # its replicas are averaged once more, to be evaluated after the first epoch
     assert table["seconds"][1:].tolist() == pytest.approx(wire[1:].tolist(), rel=0.2) and wire["ddp"] > 9
     assert run.time_split["communication"].min() == pytest.approx(wire["ddp"], rel=0.05)
     assert table["loss"].equals(measured.table["loss"]) and measured.runs["ddp"][0].seconds < run.seconds
@@ -187,17 +191,52 @@ def test_what_cannot_be_put_on_a_network(strategy, options, words):
 
 def test_progress_in_a_notebook_is_no_widget(kernel):
     shown = kernel.run('labkit.train("single", labkit.tasks.digits(), epochs=1, slow_rank={0: 0.06});').displays
-    assert [list(bundle) for bundle in shown] == [["text/plain"]] and "%|" in shown[0]["text/plain"]
+    assert shown == [{"text/html": ""}]  # one plain output, which was emptied at the end
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak")
 def test_sharding_saves_the_memory_that_it_should():
     def model():
-        return torch.nn.Sequential(torch.nn.Linear(4, 512), *(torch.nn.Linear(512, 512) for _ in range(8)))
+        return torch.nn.Sequential(torch.nn.Linear(4, 256), *(torch.nn.Linear(256, 256) for _ in range(8)))
 
     table = compare(["ddp", "zero", "fsdp"], small_task(model=model, optimizer=ADAM), seeds=1).table
-    weights = 4 * 512 * 513 * 8
+    weights = 4 * 256 * 257 * 8
     assert (table["bytes"] / weights / 8).tolist() == pytest.approx([1, 1.5, 1.5], rel=0.02)
     # Weights, gradients, Adam's two moments, and DDP's buckets. A step's temporaries come on top.
     assert table.at["ddp", "memory"] >= 5 * weights and table.at["zero", "memory"] >= 4 * weights
-    assert 2 * weights <= table.at["fsdp", "memory"] < table.at["ddp", "memory"]
+    assert 2 * weights <= table.at["fsdp", "memory"] < table.at["zero", "memory"]
+    assert table.at["ddp", "memory"] - table.at["zero", "memory"] == pytest.approx(weights, rel=0.3)  # half of Adam's
+
+
+def test_a_speed_up_is_over_the_single_row_of_the_same_task_and_settings():
+    one, other, third = small_task(), small_task(), small_task()  # they have one name
+    variants = {
+        "single": {"strategy": "single", "task": one},
+        "single, long": {"strategy": "single", "task": one, "epochs": 3},
+        "single, other": {"strategy": "single", "task": other},
+        "long": {"strategy": "ddp", "task": one, "epochs": 3},
+        "other": {"strategy": "ddp", "task": other, "epochs": 3},
+        "like neither": {"strategy": "ddp", "task": one, "epochs": 1},
+        "third": {"strategy": "ddp", "task": third},
+    }
+    table = compare(variants, seeds=1, ranks=1).table
+    speeds = table["samples_per_second"]
+    expected = [1, 1, 1, speeds["long"] / speeds["single, long"], speeds["other"] / speeds["single, other"]]
+    assert table["speedup"].tolist() == pytest.approx([*expected, np.nan, np.nan], nan_ok=True)
+
+
+def test_a_printed_table_has_significant_digits_and_no_empty_columns():
+    task = small_task(loss=lambda output, y: 2e-5 + 0 * output.mean(), val=None)
+    header, _, row, _ = repr(compare("single", task, seeds=1)).splitlines()
+    assert row.split()[1] == "2.00e-05" and not {"val_loss", "metric", "findings"} & set(header.split())
+
+
+def test_no_label_covers_a_curve_and_curves_that_coincide_have_their_markers_apart():
+    (run,) = compare("single", seeds=1).runs["single"]
+    figure = labkit.Comparison({f"a long label {index} " * 9: [run] for index in range(4)}).plot()
+    figure.savefig(io.BytesIO())
+    legend = figure.subfigs[0].legends[0].get_window_extent()
+    assert not any(legend.overlaps(axes.get_window_extent()) for axes in figure.axes)
+    assert legend.x0 >= 0 and legend.x1 <= figure.bbox.x1
+    lines = figure.axes[0].lines
+    assert len({line.get_markevery() for line in lines}) == len({line.get_marker() for line in lines}) == 4

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import time
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import labkit
+from labkit.training.worker import CHECKED_STEPS
+from labkit.watch.recorder import current_recorder
 
 
 def test_logs_values_and_calls():
@@ -158,16 +161,65 @@ def test_the_true_gradients_are_clipped_however_the_step_is_taken(strategy, fuse
     assert distance(train(strategy, task, ranks=1).model, one_process(task, 2, 7)) < 1e-5
 
 
-def test_a_strategy_that_looks_ahead_is_told_that_its_weights_may_be_off():
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_strategy_that_looks_ahead_is_stopped(copies):
     def looks_ahead(job):
-        optimizer = job.optimizer(job.model.parameters())
-        for (x, y), _ in itertools.pairwise(job.batches):
-            optimizer.zero_grad()
+        batches = itertools.chain(((x, y.clone() if copies else y) for x, y in job.batches), [None])
+        for (x, y), _ in itertools.pairwise(batches):
             job.loss(job.model(x), y).backward()
-            optimizer.step()
 
-    with pytest.warns(RuntimeWarning, match="an earlier batch than its latest"):
+    with pytest.raises(labkit.WorldError, match="use each before you take the next"):
         train(looks_ahead, small_task(), ranks=1)
+
+
+def test_each_row_counts_once_whichever_part_of_the_model_it_trains_and_however_often():
+    def parts(job):
+        earlier, weights = [], []
+        for x, y in job.batches:
+            if job.step == 1:
+                earlier = x, y
+                weights.append(job.loss(job.model(x), y) / nn.functional.cross_entropy(job.model(x), y))
+            elif job.step < 8:  # the last batch of one row is left out
+                (job.model.head if job.step % 3 else job.model.first)(x).sum().backward()
+        x, y = earlier
+        weights.append(job.loss(job.model(x), y) / nn.functional.cross_entropy(job.model(x), y))
+        return [weight.item() for weight in weights]
+
+    run = train(parts, small_task())
+    assert run.samples == 43 and sum(run.values, []) == pytest.approx([8 / 7, 8 / 7, 6 / 7, 6 / 7])
+
+
+def test_the_checks_rest_after_the_first_steps_and_a_late_hang_is_still_diagnosed():
+    def hangs_late(job):
+        for _ in job.batches:
+            if job.step == 8 and job.rank == 0:
+                dist.recv(torch.ones(1), 1)
+            elif job.step == 8:
+                dist.recv(torch.ones(1), 0)
+
+    def examined(job):
+        return [current_recorder().checks.examines(job.step) for _ in job.batches]
+
+    assert train(examined, small_task()).values == [[True] * CHECKED_STEPS + [False] * (8 - CHECKED_STEPS)] * 2
+    with labkit.expect("deadlock"):
+        train(hangs_late, small_task())
+
+
+def test_what_a_process_pays_at_its_first_step_is_paid_before_the_clock_starts():
+    paid = []
+
+    class Lazy(nn.Linear):
+        def forward(self, x):
+            if self.training and not paid:
+                paid.append(time.monotonic())
+            return super().forward(x)
+
+    def began(job):
+        now = time.monotonic()
+        labkit.strategies.single(job)
+        return paid[0] < now
+
+    assert train(began, small_task(model=lambda: Lazy(4, 3)), ranks=1).values == [True]
 
 
 def masked_task(generator):
@@ -197,8 +249,8 @@ def test_tokens_that_are_masked_at_random_are_weighed_as_they_fall():
     assert len(tokens.unique()) > 3
 
 
-def test_masks_that_the_ranks_cannot_foresee_bring_a_warning():
-    with pytest.warns(RuntimeWarning, match="collate must draw from the default generators"):
+def test_masks_that_the_ranks_cannot_foresee_are_refused():
+    with pytest.raises(ValueError, match="draw from the default generators"):
         train("ddp", masked_task(torch.Generator().manual_seed(0)))
 
 

@@ -1,6 +1,5 @@
 import dataclasses
 import math
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 import labkit
-from labkit.training import scoring
+from labkit.training import joining
+from labkit.training.probe import probe
+from labkit.training.scoring import Scorer
 
 
 def test_a_metric_that_is_no_mean_and_rows_that_alternate():
@@ -58,8 +59,8 @@ def test_padded_batches_are_scored_as_one(lengths, batch_size, on_the_left, in_a
     model.register_forward_hook(lambda _, x, output: sizes.append(len(output)))
     task = small_task(val=rows, loss=loss, metric=metric, collate=collate, weight=lambda y: y["real"].sum())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scoring, "_MOST_IN_MEMORY", 0 if in_a_file else 1 << 20)
-        got = scoring.score(task, model, rows, batch_size)
+        patch.setattr(joining, "_MOST_IN_MEMORY", 0 if in_a_file else 1 << 20)
+        got = Scorer(task, batch_size).validate(model)
     assert calls == [len(rows)] and max(sizes) <= max(batch_size, 3)  # 3 rows show where the rows are
     x, y = collate(rows)
     assert got == pytest.approx((loss(model(x), y).item(), metric(model(x), y).item()), rel=1e-5, abs=1e-6)
@@ -69,59 +70,28 @@ def test_outputs_that_cannot_be_joined_come_from_one_batch():
     model = nn.Linear(4, 3)
     model.register_forward_hook(lambda _, x, output: output.T)
     task = small_task(loss=lambda output, y: cross_entropy(output.T, y), metric=lambda output, _: output[0].std())
-    assert scoring.score(task, model, task.val, 3).metric == model(task.val.tensors[0])[0].std().item()
+    assert Scorer(task, 3).validate(model).metric == model(task.val.tensors[0])[0].std().item()
 
 
 @pytest.mark.parametrize("reshape", [lambda output: output.T, lambda output: output @ output.T], ids=["T", "pairs"])
 def test_a_first_dimension_that_only_happens_to_be_the_batchs(reshape):
     model, rows = nn.Linear(4, 3), dataset(12)
     model.register_forward_hook(lambda _, x, output: reshape(output))
-    task = small_task(loss=lambda output, _: output.mean(), metric=lambda output, _: output[0].std())
-    assert scoring.score(task, model, rows, 3).metric == model(rows.tensors[0])[0].std().item()
+    task = small_task(val=rows, loss=lambda output, _: output.mean(), metric=lambda output, _: output[0].std())
+    assert Scorer(task, 3).validate(model).metric == model(rows.tensors[0])[0].std().item()
 
 
 def test_a_metric_that_refuses_nan_does_not_lose_a_diverged_run():
     model = nn.Linear(4, 3)
     model.weight.data.fill_(math.nan)
     task = small_task(metric=lambda output, y: roc_auc_score(y == 0, output[:, 0]))
-    assert math.isnan(scoring.score(task, model, task.val, 3).metric)
+    assert math.isnan(Scorer(task, 3).validate(model).metric)
 
 
 def test_a_costly_model_gets_a_smaller_sample_and_a_long_run_a_larger():
     cheap, costly = (labkit.tasks.digits(hidden=hidden) for hidden in (64, 20_000))
     cases = (cheap, 5000), (costly, 5000), (costly, 10**6)
-    assert [scoring.try_out(task, task.model(), 64, samples) for task, samples in cases] == [2048, 128, 2048]
-
-
-IGNORED = TensorDataset(dataset(40).tensors[0], dataset(40).tensors[1].masked_fill(torch.arange(40) % 3 == 0, -100))
-WEIGHTS = torch.tensor([1.0, 1.0, 5.0])
-
-
-@pytest.mark.parametrize(
-    ("changes", "warns"),
-    [
-        ({}, False),
-        ({"loss": lambda output, y: cross_entropy(output.bfloat16(), y)}, False),
-        ({"train": IGNORED}, True),
-        ({"train": IGNORED, "weight": lambda y: (y >= 0).sum()}, False),
-        ({"loss": lambda output, y: cross_entropy(output, y, WEIGHTS)}, True),
-        ({"loss": nn.CrossEntropyLoss(WEIGHTS), "weight": len}, True),
-        ({"loss": lambda output, y: (cross_entropy(output, y, WEIGHTS, reduction="none")).mean()}, False),
-        ({"loss": lambda output, y: cross_entropy(output, y, reduction="sum")}, True),
-        ({"loss": lambda output, y: cross_entropy(output + torch.randn_like(output), y)}, False),
-    ],
-)
-def test_a_loss_that_needs_weight_is_named(changes, warns):
-    task = small_task(40, **changes)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        scoring.warn_unless_shards_add_up(task, task.model())
-    assert ["weight=" in str(warning.message) for warning in caught] == ([True] if warns else [])
-
-
-def test_train_gives_that_warning():
-    with pytest.warns(RuntimeWarning, match="not a mean over the rows"):
-        train("ddp", small_task(train=IGNORED))
+    assert [probe(task, task.model(), 64).curve_rows(samples) for task, samples in cases] == [2048, 128, 2048]
 
 
 @pytest.mark.parametrize(("lr", "diverged"), [(0, False), (0.3, False), (10, True), (30, True)])

@@ -181,7 +181,7 @@ def test_a_strategy_must_loop_over_its_batches_once():
         ({"model": nn.ReLU}, "nothing to train"),
         ({"optimizer": ADAM(Awkward().parameters())}, "function of the parameters"),
         ({"loss": nn.MSELoss}, r"loss=MSELoss\(\)"),
-        ({"loss": nn.MSELoss(reduction="sum")}, "mean over the rows"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "loss.*one number"),
         ({"train": dataset(0)}, "train dataset is empty"),
         ({"val": []}, "val dataset is empty"),
         ({"train": DataLoader(dataset(3))}, r"pass its \.dataset"),
@@ -194,6 +194,9 @@ def test_a_strategy_must_loop_over_its_batches_once():
         ({"weight": lambda y: y > 0}, "weight.*one number"),
         ({"weight": lambda y: -1}, "0 or more"),
         ({"weight": torch.ones(3)}, "weight must be a function"),
+        ({"score": len}, "only one of them"),
+        ({"train": lambda model, seeds: seeds, "collate": list}, "train is a function"),
+        ({"train": lambda model, seeds: seeds}, r"\(x, y\) pairs"),
         ({"clip": 0}, "clip must be"),
         ({"split_by": [0, 1]}, "one label for each"),
     ],
@@ -226,6 +229,9 @@ def test_a_bad_task(changes, words):
         ("hogwild", {"backend": "nccl"}, "On GPUs, use ddp"),
         ("queue", {"device": "cuda"}, "On GPUs, use ddp"),
         ("local_sgd", {"every": 0}, "every must be"),
+        ("cadence", {"every": 3}, "maps submodules' names"),
+        ("cadence", {"every": {"head": 0}}, "must be 1 or more"),
+        ("cadence", {"every": {"haed": 2}}, "Did you mean 'head'"),
     ],
 )
 def test_bad_options(strategy, options, words):
