@@ -142,8 +142,11 @@ def idiom_collectives():
     dist.barrier(device_ids=[RANK])
     dist.all_reduce(mean := torch.tensor([2.0 * RANK], device=RANK), dist.ReduceOp.AVG, dist.new_group(backend="nccl"))
     dist.broadcast_object_list(names := [RANK], device=DEVICE)
-    dist.all_to_all(swapped := [torch.empty(1).cuda() for _ in "ab"], [torch.tensor([RANK + 0.0]).cuda()] * 2)
-    assert (mean.item(), names, torch.cat(swapped).tolist()) == (1, [0], [0, 1])
+    dist.all_to_all_single(swapped := torch.empty(2).cuda(), torch.full((2,), RANK + 0.0).cuda())
+    assert (mean.item(), names, swapped.tolist()) == (1, [0], [0, 1])
+    if torch.__version__ >= (2, 13):  # the gloo of 2.11 has none for lists
+        dist.all_to_all(parts := [torch.empty(1).cuda() for _ in "ab"], [torch.tensor([RANK + 0.0]).cuda()] * 2)
+        assert torch.cat(parts).tolist() == [0, 1]
 
 
 def idiom_averaging_integers():
