@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from labkit.debug.recorded import old_notes
 from labkit.watch.ring import CAPACITY
 from labkit.watch.status import Ending, Status
 
@@ -60,6 +61,8 @@ def read_state(file: Path) -> State | None:
         data = msgspec.msgpack.decode(file.read_bytes(), type=dict)
         if data.get("version", VERSION) > VERSION:
             raise ValueError(f"{file} has format {data['version']}, and this labkit reads {VERSION}. Upgrade it.")
+        if data.get("version") == 1:
+            old_notes.upgrade((data.get("ending") or data).get("notes", {}))
         return msgspec.convert(data, State)
     except (FileNotFoundError, msgspec.DecodeError):
         return None

@@ -224,8 +224,10 @@ def _cpu_kernels(name: str, args: tuple) -> Iterator[None]:
     elif name != "scaled_dot_product_attention":
         yield
     elif args and hasattr(args[0], "device_mesh"):
+        from torch.distributed.tensor.experimental import implicit_replication
+
         # DTensor cannot shard the CPU's flash attention, and the plain one makes its mask as an ordinary tensor.
-        with sdpa_kernel(SDPBackend.MATH), torch.distributed.tensor.experimental.implicit_replication():
+        with sdpa_kernel(SDPBackend.MATH), implicit_replication():
             yield
     else:
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):

@@ -90,7 +90,8 @@ def wait_once(wait: Callable, work: dist.Work, *args: Any, **kwargs: Any) -> boo
 def check_wrapped(model: Any) -> None:
     """DDP makes its calls from C++, so its parameters are judged when it wraps them."""
     parameters = model._module_parameters
-    sparse = {getattr(layer, "weight", None) for layer in model.modules() if getattr(layer, "sparse", None) is True}
+    embeddings = torch.nn.Embedding, torch.nn.EmbeddingBag
+    sparse = {layer.weight for layer in model.modules() if isinstance(layer, embeddings) and layer.sparse}
     if _takes(model.process_group, parameters) and any(weight.requires_grad for weight in sparse & set(parameters)):
         raise RuntimeError("NCCL cannot all_reduce the gradient of an embedding with sparse=True. Use gloo for it.")
 

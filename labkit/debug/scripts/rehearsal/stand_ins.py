@@ -201,7 +201,6 @@ def _redirect_devices() -> None:
 
 
 def _replace_gpu_only_parts() -> None:
-    import torch.distributed.tensor.experimental
     from torch.distributed import fsdp
 
     def moving_inputs(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
