@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from labkit.common import torch_internals
-from labkit.common.frames import label
+from labkit.common.frames import label, walk
 from labkit.common.words import name_ranks
 
 Value = bool | int | float | tuple[int, ...]  # the last is a tensor's shape
@@ -61,7 +61,8 @@ def variables_of(frame: FrameType) -> dict[str, Value]:
     attributes = inspect.getattr_static(named.get("self"), "__dict__", None)
     if inspect.isgetsetdescriptor(attributes):  # and not a property of the user's
         named |= {f"self.{name}": value for name, value in dict(attributes.__get__(named["self"])).items()}
-    if is_function and type(namespace) is dict and sys.getrefcount(namespace) <= 3:
+    is_traced = any(caller.f_trace for caller in walk(frame))  # so Python writes `namespace` back to the variables
+    if is_function and type(namespace) is dict and sys.getrefcount(namespace) <= 3 and not is_traced:
         # Before Python 3.13 this is a copy that the frame holds on to, and it would keep the user's tensors alive.
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             namespace.pop(name, None)

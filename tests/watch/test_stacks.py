@@ -13,6 +13,7 @@ import torch.distributed as dist
 from helpers import diagnose, healthy, ship_by_value
 
 import labkit
+from labkit.watch.stacks import variables_of
 
 ship_by_value(__name__)
 
@@ -124,8 +125,6 @@ def test_what_a_function_held_is_freed_when_it_returns():
         return weakref.ref(kept)
 
     def main():
-        from labkit.watch.stacks import variables_of
-
         reference = helper()
         is_freed = reference() is None
         own = torch.ones(2)
@@ -168,3 +167,24 @@ def test_an_error_in_a_queues_feeder_is_the_cause_of_the_wait(kind, limit):
     finding = diagnose(kind, main, ranks=1)
     assert "requires_grad" in finding.sites[0].source and "queue.get(timeout" in finding.sites[1].source
     assert "non-leaf tensor" in finding.details and "detach()" in finding.hint
+
+
+def test_reading_the_values_of_a_traced_function_leaves_them_bound():
+    def trace(frame, *_):
+        variables_of(frame)
+        return trace
+
+    def add():
+        first = 1
+        return first + 1
+
+    def traced():
+        sys._getframe().f_trace = trace
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            return add()
+        finally:
+            sys.settrace(before)
+
+    assert traced() == 2
