@@ -61,7 +61,7 @@ class RanksMagics(Magics):
             raise UsageError(f"--result takes the name of a variable, such as `result`; got {options.result!r}.")
         with expect(options.expect) if options.expect else contextlib.nullcontext():
             world, news = self._world()
-            taken = take(taken, on or range(world.ranks), world._loans)
+            taken = take(taken, on or range(world.ranks), world._cache)
             result, failure = world._perform(run_cell, (statements, last_expression, taken), on, options.timeout)
             for rank, values in zip(on or range(world.ranks), result.values):
                 for shown in values or []:

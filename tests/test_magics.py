@@ -75,9 +75,9 @@ def test_a_typo_keeps_the_variables(notebook):
 def test_a_finding_is_shown_and_its_result_stored(notebook):
     output = notebook.run("%%ranks --expect mismatch --result failed\ndist.all_reduce(torch.ones(1 + rank))")
     (report,) = output.displays
-    assert "line 2" in report["text/html"] and "variables are gone" in report["text/plain"]
+    assert "line 2" in report["text/html"] and "kept their variables" in report["text/plain"]
     assert "image/png" in notebook.run("failed.timeline()").displays[0]
-    assert "NameError" in notebook.attempt("%%ranks\nrank").traceback
+    assert notebook.value("world['rank']") == [0, 1]
 
 
 @pytest.mark.parametrize("watch", [True, False])
@@ -97,7 +97,8 @@ def test_an_interrupted_call_never_pairs_with_the_next_cells(notebook, watch):
     notebook.wait(until="in flight")
     notebook.interrupt()
     output = notebook.wait()
-    assert output.error == "KeyboardInterrupt" and "variables are gone" in output.stderr and not alive(pids)
+    assert output.error == "KeyboardInterrupt" and "kept their variables" in output.stderr
+    assert notebook.value("world['pid']") == alive(pids) == pids
     output = notebook.run("%%ranks\nimport torch\ntorch.distributed.all_reduce(x := torch.tensor(1.0))\nx.item()")
     assert output.stdout == "[rank 0] 2.0\n[rank 1] 2.0\n"
 

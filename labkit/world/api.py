@@ -1,10 +1,11 @@
 """The public calls: fresh ranks for one function, and live ranks that keep their variables."""
 
 import atexit
-import contextlib
 import dataclasses
+import functools
 import math
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,17 +13,17 @@ from typing import Any, Self
 
 import torch
 
+from labkit import shipping
 from labkit.common.notices import notice
-from labkit.common.words import name_ranks
-from labkit.shipping import Loans, look_up, packed
+from labkit.common.words import listed, name_ranks
 from labkit.watch.deadlock import Statuses
-from labkit.watch.diagnose import Diagnosis
+from labkit.watch.diagnose import Diagnosis, first_errors
 from labkit.watch.findings import Finding
 from labkit.watch.record import Record
 from labkit.world.forkserver import fork_server
-from labkit.world.listener import Listener
+from labkit.world.launch import Launch
 from labkit.world.options import Options, check_function, check_options, check_timeout, whole_number
-from labkit.world.ranks import Ranks
+from labkit.world.recovery import recover
 from labkit.world.relay import Relay
 from labkit.world.result import Result, conclude
 from labkit.world.supervisor import Supervisor
@@ -62,7 +63,8 @@ def spawn(
 ) -> Result:
     """Stands in for torch.multiprocessing.spawn: `fn(rank, *args)` makes its own process group.
 
-    `daemon` and `start_method` are accepted so that calls need no change, and have no effect.
+    `daemon` and `start_method` are accepted so that calls need no change, and have no effect. As with torch's,
+    the tensors in `args` are moved to shared memory.
     """
     check_function(fn)
     if not join:
@@ -71,7 +73,10 @@ def spawn(
         raise TypeError(f"args must be a tuple, got {type(args).__name__}. For one argument, write args=(value,).")
     options = check_options(nprocs, "gloo", None, threads, watch, drift_every_step, ignore, name="nprocs")
     options = dataclasses.replace(options, backend=None)
-    return conclude(*launch(fn, (_OwnRank(), *args), options, check_timeout(timeout), spawned=True))
+    args = tuple(args)
+    limit = check_timeout(timeout)
+    shipping.share_tensors(fn, args)
+    return conclude(*launch(fn, (_OwnRank(), *args), options, limit))
 
 
 def launch(
@@ -81,15 +86,26 @@ def launch(
     timeout: float = math.inf,
     *,
     on_tick: Callable[[], None] = lambda: None,
-    spawned: bool = False,
 ) -> tuple[Result, Finding | None]:
+    """Call the function on fresh ranks. Gives the result, and the finding that ended the run early if there is one."""
     fork_server()  # loads torch while the function is packed
     with (
-        packed(fn, args, range(options.ranks), spawned=spawned) as parcels,
-        contextlib.closing(Ranks(options, timeout)) as ranks,
-        Supervisor(ranks, Relay()) as supervisor,
+        shipping.pack_call(fn, args, range(options.ranks), functools.partial(_run_alone, timeout)) as call,
+        Launch(options, Relay(), timeout) as ranks,
     ):
-        return supervisor.perform(parcels, is_last=True, timeout=timeout, on_tick=on_tick)
+        supervisor = Supervisor(ranks, call)
+        try:
+            return supervisor.result(supervisor.wait(timeout, on_tick))
+        except KeyboardInterrupt:
+            ranks.stop(signal.SIGINT)
+            raise
+
+
+def _run_alone(timeout: float, fn: Callable, args: tuple) -> Any:
+    """For shipping: the function's value in one fresh process that has no group, or None if it fails."""
+    options = dataclasses.replace(check_options(1, watch=False), backend=None)
+    result, _ = launch(fn, args, options, timeout)
+    return result.values[0]
 
 
 class _OwnRank:
@@ -126,8 +142,7 @@ class World:
         self._timeout = check_timeout(timeout)
         self._in_use = threading.RLock()
         self._closed = False
-        self._running: Ranks | None = None
-        self._loans = Loans()
+        self._launch: Launch | None = None
         self.restart()
         _worlds[:] = [*(world for world in _worlds if world()), weakref.ref(self)]
 
@@ -143,7 +158,7 @@ class World:
 
     def __getitem__(self, name: str) -> list[Any]:
         """A variable's value on each rank: None on a rank that lacks it."""
-        found = self.run(look_up, name).values
+        found = self.run(shipping.look_up, name).values
         if not any(exists for exists, _ in found):
             raise KeyError(f"No rank has a variable {name!r}. Assign it in a %%ranks cell, or as a global.")
         return [value for _, value in found]
@@ -153,15 +168,17 @@ class World:
         with self._in_use:
             self._discard()
             self._closed = False
-            self.run(bool, timeout=max(self._timeout, 2))
+            self.run(_do_nothing, timeout=max(self._timeout, 2))  # which returns once they have all started
 
     def close(self) -> None:
         self._closed = True
+        launch = self._launch
         if self._in_use.acquire(blocking=False):
             self._in_use.release()
-        elif self._running:
-            self._running.is_stopped = True  # another thread is listening to the ranks, so they are only killed
-        self._discard()
+        elif launch:
+            launch.lease.wire.hang_up()  # another thread is waiting for the ranks, so they are killed
+        with self._in_use:
+            self._discard()
 
     def __enter__(self) -> Self:
         return self
@@ -173,9 +190,13 @@ class World:
         return f"<World of {self.ranks} {self._options.backend} ranks{', closed' if self._closed else ''}>"
 
     def _discard(self) -> None:
-        running, self._running, self._loans = self._running, None, Loans()
-        if running:
-            self._end()
+        """Close the ranks, and forget what is known of them. The next call starts new ones."""
+        self._cache = shipping.VariableCache()
+        self._drifted: set[tuple[str, ...]] = set()  # the parameters of each model that is known to be apart
+        self._old_groups = ""  # what to say about the groups from before a hang
+        if self._launch:
+            self._launch = None
+            self._close_launch()
 
     def _addressed(self, on: Iterable[int] | int | None) -> list[int]:
         if on is None:
@@ -186,37 +207,90 @@ class World:
         return ranks
 
     def _perform(
-        self, fn: Callable, args: tuple, on: Iterable[int] | int | None, timeout: float | None
+        self,
+        fn: Callable,
+        args: tuple,
+        on: Iterable[int] | int | None,
+        timeout: float | None,
+        on_tick: Callable[[], None] = lambda: None,
     ) -> tuple[Result, Finding | None]:
+        """As `run`, but it gives the failure and does not raise it."""
         check_function(fn)
-        addressed, limit = self._addressed(on), self._timeout if timeout is None else check_timeout(timeout)
+        addressed = self._addressed(on)
+        limit = self._timeout if timeout is None else check_timeout(timeout)
         if self._closed:
             raise RuntimeError("This world is closed. Make a new one, or call restart().")
-        with self._in_use, packed(fn, args, addressed, self._loans) as parcels:
-            if self._running is None:
-                self._running = Ranks(self._options, limit, is_live=True)
-                self._end = weakref.finalize(self, _end, self._running, os.getpid())
+        run_alone = functools.partial(_run_alone, limit)
+        with self._in_use, shipping.pack_call(fn, args, addressed, run_alone, self._cache) as call:
+            if self._launch is None:
+                self._launch = Launch(self._options, Relay(), limit, is_live=True)
+                self._close_launch = weakref.finalize(self, _close, self._launch, os.getpid())
+            launch = self._launch
+            launch.relay = Relay()
             try:
-                with contextlib.closing(Supervisor(self._running, Relay())) as supervisor:
-                    result, first_failure = supervisor.perform(parcels, is_last=False, timeout=limit)
-                    failure, is_sound = _aftermath(supervisor, first_failure)
+                supervisor = Supervisor(launch, call)
+                result, failure = supervisor.result(supervisor.wait(limit, on_tick))
             except BaseException:
-                self._discard()
-                notice(_RESTARTED)
+                notice(self._recover(launch))
                 raise
-            if failure:
-                fate = KEPT if is_sound else _RESTARTED
-                failure = dataclasses.replace(failure, hint=f"{failure.hint}\n{fate}")
-                result.findings = [failure, *(found for found in result.findings if found is not first_failure)]
-            if not is_sound:
-                self._discard()
+            warnings = self._new_warnings(supervisor, [found for found in result.findings if found is not failure])
+            failure = self._settle(supervisor, failure)
+            result.findings = [failure, *warnings] if failure else warnings
             return result, failure
 
+    def _new_warnings(self, supervisor: Supervisor, found: list[Finding]) -> list[Finding]:
+        """Replicas stay apart from cell to cell, which is said once."""
+        known = self._drifted
+        if supervisor.compares_replicas:
+            self._drifted = {tuple(finding.parameters) for finding in found if finding.kind == "drift"}
+        return [finding for finding in found if finding.kind != "drift" or tuple(finding.parameters) not in known]
 
-def _end(ranks: Ranks, owner: int) -> None:
+    def _settle(self, supervisor: Supervisor, failure: Finding | None) -> Finding | None:
+        """Make the ranks ready for the next call. The failure, if any, then says what became of their variables."""
+        launch = supervisor.launch
+        are_ready = not launch.has_lost_a_rank and all(one.ending and one.takes_more for one in launch.ranks.values())
+        if are_ready and launch.counts_calls:
+            endings = {rank: process.ending for rank, process in launch.ranks.items() if process.ending}
+            statuses = Statuses({rank: ending.status for rank, ending in endings.items() if ending.status})
+            unpaired = Diagnosis(Record(), supervisor.endings, statuses).unpaired()
+            are_ready = unpaired is None
+            failure = failure or unpaired
+        if failure is None:
+            launch.finish_output()
+            return None
+        if are_ready and launch.counts_calls:
+            launch.finish_output()
+            has_lost_peer = first_errors(supervisor.endings, True)  # as a call on an old group does
+            fate = f"{KEPT} {self._old_groups}".strip() if has_lost_peer else KEPT
+        else:
+            fate = self._recover(launch)
+        return dataclasses.replace(failure, hint=f"{failure.hint}\n{fate}")
+
+    def _recover(self, launch: Launch) -> str:
+        """Free the ranks, or else give them up, and say which. A second interrupt gives them up too."""
+        tied = None
+        try:
+            tied = recover(launch)
+            launch.finish_output()
+        finally:
+            if tied is None:
+                self._discard()
+        if tied is None:
+            return _RESTARTED
+        self._old_groups = (
+            "They were freed by making the default group anew, so groups, meshes and wrappers such as "
+            f"DDP(model.module) from before that must be made again{f': {listed(tied)}' if tied else ''}."
+        )
+        return f"{KEPT} {self._old_groups}"
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _close(launch: Launch, owner: int) -> None:
     if os.getpid() == owner:  # not in a process that the notebook forked
-        with contextlib.closing(ranks), Listener(ranks, Relay()):
-            pass
+        launch.close()
 
 
 _worlds: list[weakref.ref[World]] = []
@@ -225,22 +299,14 @@ _worlds: list[weakref.ref[World]] = []
 @atexit.register
 def _close_worlds() -> None:
     """Before the fork server goes, which would kill their ranks."""
-    while world := newest_world():
+    for world in _open_worlds():
         world.close()
 
 
+def _open_worlds() -> list[World]:
+    worlds = [known() for known in _worlds]
+    return [world for world in worlds if world and not world._closed]
+
+
 def newest_world() -> World | None:
-    return next((world for known in reversed(_worlds) if (world := known()) and not world._closed), None)
-
-
-def _aftermath(supervisor: Supervisor, failure: Finding | None) -> tuple[Finding | None, bool]:
-    """The finding to raise, and whether live ranks can be used again."""
-    ranks, endings = supervisor.ranks, supervisor.endings
-    if not supervisor.can_go_on:
-        return failure, False
-    if not ranks.counts_calls:  # this torch does not allow it, but a typo at least stops every rank at the same line
-        errors = {end.failure and (end.failure.headline, end.failure.place) for end in endings.values()}
-        return failure, len(errors) == 1
-    ranks.at_rest |= {rank: ending.status for rank, ending in endings.items() if ending.status}
-    unpaired = Diagnosis(Record(), endings, Statuses(ranks.at_rest)).unpaired()
-    return failure or unpaired, unpaired is None
+    return next(reversed(_open_worlds()), None)

@@ -1,8 +1,9 @@
-"""In a rank: end as a Python process does, without the half second that it takes to tear torch down.
+"""In a rank: say how the user's code ended, and end as a Python process does, without tearing torch down.
 
-finish      after the last piece of work, however long it takes: threads, exit handlers, files
-interrupt   the launch is over and this rank is still at work, so its main thread is made to unwind
-abandon     the main thread cannot unwind, as in a call that will never end, so another saves what it can
+ending_of   the one place that tells a return from a clean exit and from a failure
+finish      after the last piece of work, however long it takes: exit handlers and files
+interrupt   this rank is still at work and must stop, so its main thread is made to raise
+abandon     the main thread cannot raise, as in a call that will never end, so another thread saves what it can
 """
 
 import atexit
@@ -18,18 +19,40 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-_WAKE = signal.SIGVTALRM  # nobody else's, so SIGTERM keeps its meaning and its handler
-_LIBC = ctypes.CDLL(None)
+from labkit.common import patches
+from labkit.watch.failures import capture, is_a_return
+from labkit.watch.status import Ending, take_ending
+
+WAKE = signal.SIGVTALRM  # nobody else's, so SIGTERM keeps its meaning and its handler
+LIBC = ctypes.CDLL(None)
 _MULTIPROCESSING: Any = multiprocessing.util
+_SHARER: Any = multiprocessing.resource_sharer._resource_sharer  # type: ignore[attr-defined]
 _FINALIZE: Any = weakref.finalize
 _BUFFERS = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
 _NOT_THE_USERS = "builtins", "_io", "torch", "labkit", "multiprocessing"
 
 stopped_by: int | None = None  # a signal
 _leaving_thread: int | None = None
+_is_between_works = False
 _done: set[str] = set()
+
+
+def is_failure(error: BaseException | None, may_exit: bool = True) -> bool:
+    """Whether code that ended with this error, or with none, has failed. If it `may_exit`, status 0 is no failure."""
+    if isinstance(error, SystemExit) and may_exit:
+        return error.code not in (0, None)
+    return error is not None
+
+
+def ending_of(error: BaseException | None, is_last: bool = True, may_exit: bool = True) -> Ending:
+    """Call this from the thread that did the work."""
+    if error is not None and is_failure(error, may_exit):
+        return take_ending(capture(error), is_last=is_last)
+    left_early = isinstance(error, SystemExit) and not is_a_return(error)
+    return take_ending(None, capture(error) if error and left_early else None, is_last)
 
 
 def forget_inherited() -> None:
@@ -46,19 +69,18 @@ def forget_inherited() -> None:
 
 def keep_serving_tensors() -> None:
     """A tensor on a queue is fetched from its sender, which is there until the launch ends. So must its socket be."""
-    sharer: Any = multiprocessing.resource_sharer._resource_sharer  # type: ignore[attr-defined]
-    start, pid = sharer._start, os.getpid()
+    pid = os.getpid()
 
-    def start_for_good() -> None:
+    def start_for_good(start: Callable) -> None:
         start()
-        if os.getpid() == pid and sharer._listener._listener._unlink:
-            sharer._listener._listener._unlink.cancel()  # it goes with the scratch folder
+        if os.getpid() == pid and _SHARER._listener._listener._unlink:
+            _SHARER._listener._listener._unlink.cancel()  # it goes with the scratch folder
 
-    sharer._start = start_for_good
+    patches.wrap(_SHARER, "_start", start_for_good)
 
 
 def allow_interrupts() -> None:
-    signal.signal(_WAKE, _unwind)
+    signal.signal(WAKE, _unwind)
 
 
 def has_handler(signum: int) -> bool:
@@ -66,7 +88,9 @@ def has_handler(signum: int) -> bool:
 
 
 def join_threads() -> None:
-    threading._shutdown()  # type: ignore[attr-defined]
+    """As Python does at its exit. That cannot be undone, so it is left out if there is no thread to wait for."""
+    if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def run_exit_handlers() -> None:
@@ -74,10 +98,9 @@ def run_exit_handlers() -> None:
     if "handlers" not in _done:
         _done.add("handlers")
         if any(thread.name == "QueueFeederThread" for thread in threading.enumerate()):
-            sharer: Any = multiprocessing.resource_sharer._resource_sharer  # type: ignore[attr-defined]
-            with sharer._lock:  # or a feeder might be making that socket just as the handlers remove it
-                if sharer._address is None:
-                    sharer._start()
+            with _SHARER._lock:  # or a feeder might be making that socket just as the handlers remove it
+                if _SHARER._address is None:
+                    _SHARER._start()
         atexit._run_exitfuncs()
 
 
@@ -92,7 +115,8 @@ def finish() -> None:
     # Outermost first: text goes into a gzip stream, whose end goes into a file's buffer.
     for thing in sorted(found, key=lambda thing: (isinstance(thing, io.IOBase), type(thing) not in buffers)):
         with contextlib.suppress(Exception):
-            thing.flush() if type(thing) in buffers else thing.__del__()
+            close = thing.flush if type(thing) in buffers else thing.__del__
+            close()
     _flush([thing for thing in found if type(thing) in buffers])
     flush_output()
 
@@ -103,7 +127,7 @@ def _closes_itself(kind: type) -> bool:
 
 def flush_output() -> None:
     _flush([sys.stdout, sys.stderr])
-    _LIBC.fflush(None)
+    LIBC.fflush(None)
 
 
 def _flush(files: list[Any]) -> None:
@@ -112,14 +136,18 @@ def _flush(files: list[Any]) -> None:
             file.flush()
 
 
-def leave() -> NoReturn:
-    """From the main thread."""
+def wind_down() -> None:
+    """From the main thread, once there is no more work."""
     global _leaving_thread
     _leaving_thread = _leaving_thread or threading.get_ident()
+    _give_way()
+    join_threads()
+    finish()
+
+
+def leave() -> NoReturn:
     try:
-        _give_way()
-        join_threads()
-        finish()
+        wind_down()
     finally:
         os._exit(1)
 
@@ -127,12 +155,24 @@ def leave() -> NoReturn:
 def interrupt(signum: int) -> None:
     global stopped_by
     stopped_by = signum
-    signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+    signal.pthread_kill(threading.main_thread().ident or 0, WAKE)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """A rank's piece of work. An interrupt that came before it raises at once, and one that comes after it never."""
+    global _is_between_works
+    _is_between_works = False
+    try:
+        _unwind()
+        yield
+    finally:
+        _is_between_works = True
 
 
 def _unwind(*_: object) -> None:
     _give_way()
-    if stopped_by is None or _leaving_thread:
+    if stopped_by is None or _leaving_thread or _is_between_works:
         return
     if signal.getsignal(stopped_by) == signal.SIG_DFL:
         raise SystemExit(128 + stopped_by)
@@ -140,6 +180,7 @@ def _unwind(*_: object) -> None:
 
 
 def _give_way() -> None:
+    """Stand still if another thread has begun to end this process."""
     if _leaving_thread not in (None, threading.get_ident()):
         threading.Event().wait()
 
@@ -148,7 +189,7 @@ def abandon() -> NoReturn:
     global _leaving_thread
     _leaving_thread = threading.get_ident()
     try:
-        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)  # so that it writes no more
+        signal.pthread_kill(threading.main_thread().ident or 0, WAKE)  # so that it writes no more
         _flush([thing for thing in gc.get_objects() if issubclass(type(thing), _BUFFERS)])
         atexit.unregister(_MULTIPROCESSING._exit_function)  # it would wait for children and queues
         finish()

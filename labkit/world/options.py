@@ -26,6 +26,8 @@ class Options:
     drift_every_step: bool
     ignore: tuple[str, ...] = ()  # kinds of finding
     start_method: str | None = None  # None: LABKIT_START_METHOD's, or the platform's
+    # None unless the ranks run a script, which gets the caller's stdin and shares nothing else with it.
+    script_variables: tuple[tuple[str, str], ...] | None = None  # for its environment; "{rank}" is filled in
 
 
 def check_options(
@@ -49,7 +51,9 @@ def check_options(
 
 
 def check_ignore(ignore: object) -> tuple[str, ...]:
-    kinds = () if ignore is None else (ignore,) if isinstance(ignore, str) else ignore
+    if ignore is None:
+        return ()
+    kinds = [ignore] if isinstance(ignore, str) else ignore
     if not isinstance(kinds, Iterable):
         raise TypeError(f"ignore must list kinds of finding, such as ['drift']; got {ignore!r}.")
     kinds = tuple(kind.strip().lower() if isinstance(kind, str) else kind for kind in kinds)
@@ -71,14 +75,16 @@ def choose_devices(ranks: int, backend: str, device: str | torch.device | None) 
     if backend == "nccl":
         if chosen not in (None, torch.device("cuda")):
             raise ValueError(f"NCCL gives each rank a GPU of its own, so device='{device}' needs backend='gloo'.")
-        if (gpus := gpus_for_nccl()) < ranks:
+        gpus = gpus_for_nccl()
+        if gpus < ranks:
             has = f"{gpus} that NCCL can use" if gpus else "no GPU that this build of torch can use with NCCL"
             fix = f"ranks={gpus}, or backend='gloo' with device='cuda' to share a GPU" if gpus else "backend='gloo'"
             raise ValueError(f"backend='nccl' needs one GPU per rank ({ranks}), and this machine has {has}. Use {fix}.")
         return backend, tuple(f"cuda:{rank}" for rank in range(ranks))
     if chosen is None or chosen.type == "cpu":
         return backend, ("cpu",) * ranks
-    if (chosen.index or 0) >= (gpus := usable_gpus()):
+    gpus = usable_gpus()
+    if (chosen.index or 0) >= gpus:
         has = f"only {gpus}" if gpus else "no GPU that this build of torch can use"
         raise ValueError(f"device='{device}' names a GPU, and this machine has {has}. Leave device out to use the CPU.")
     return backend, (f"cuda:{chosen.index or 0}",) * ranks
@@ -87,7 +93,7 @@ def choose_devices(ranks: int, backend: str, device: str | torch.device | None) 
 def _parse_device(device: str | torch.device | None) -> torch.device | None:
     if device is None:
         return None
-    if str(device) not in ("cpu", "cuda") and not (str(device).startswith("cuda:") and str(device)[5:].isdigit()):
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise ValueError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.")
     return torch.device(device)
 

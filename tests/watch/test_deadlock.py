@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from labkit.watch.deadlock import Statuses, find_stuck
 from labkit.watch.record import Call, Group, Signature
 from labkit.watch.status import Status
-from labkit.world import supervisor
+from labkit.world import hangs
 
 ship_by_value(__name__)
 
@@ -242,8 +242,8 @@ def test_an_exit_outranks_the_deadlock():
 
 def test_a_wait_that_cannot_be_judged_gets_a_notice_and_goes_on(monkeypatch):
     noticed, notices = multiprocessing.get_context("spawn").Event(), []
-    monkeypatch.setattr(supervisor, "_NOTICE_AFTER", 0.3)
-    monkeypatch.setattr(supervisor, "notice", lambda text: (notices.append(text), "barrier" in text and noticed.set()))
+    monkeypatch.setattr(hangs, "NOTICE_AFTER", 0.3)
+    monkeypatch.setattr(hangs, "notice", lambda text: (notices.append(text), "barrier" in text and noticed.set()))
 
     def main():
         if dist.get_rank():

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
+from labkit.common.files import anonymous_file
 from labkit.common.frames import Place
 from labkit.watch.record import Call, Record, Signature
 from labkit.watch.ring import CAPACITY, RING_BYTES, Ring
-from labkit.world.protocol import anonymous_file
 
 ship_by_value(__name__)
 

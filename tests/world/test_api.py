@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -61,6 +62,21 @@ def test_the_surroundings_are_those_at_the_time_of_the_call(tmp_path, monkeypatc
     finally:
         torch.set_default_dtype(torch.float32)
     assert seen == (str(tmp_path), str(tmp_path / "lib"), ["train.py", "--fast"], "INFO", torch.float64)
+
+
+def test_the_umask_time_zone_and_temporary_folder_are_the_callers(tmp_path, monkeypatch):
+    def look():
+        (tmp_path / "made").touch()
+        return (tmp_path / "made").stat().st_mode & 0o777, time.localtime(0).tm_hour, tempfile.gettempdir()
+
+    healthy(int)
+    monkeypatch.setenv("TZ", "JST-9")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    before = os.umask(0o077)
+    try:
+        assert healthy(look, ranks=1) == [(0o600, 9, str(tmp_path))]
+    finally:
+        os.umask(before)
 
 
 def test_threads_and_device():

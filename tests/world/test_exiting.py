@@ -111,7 +111,7 @@ def test_a_thread_that_never_ends_costs_only_the_grace(tmp_path):
     assert_finished(tmp_path)
 
 
-@pytest.mark.parametrize("sends_before", range(6))
+@pytest.mark.parametrize("sends_before", range(5))
 def test_an_interrupt_at_any_send_leaves_the_next_launch_working(monkeypatch, sends_before):
     send, left = socket.send_fds, iter(range(sends_before, -1, -1))
 

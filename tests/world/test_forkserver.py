@@ -1,6 +1,5 @@
 """Fork servers other than the usual one."""
 
-import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from helpers import diagnose, healthy, ship_by_value
 
 import labkit
-from labkit.world import forkserver, listener
+from labkit.world import forkserver, launch
 
 ship_by_value(__name__)
 
@@ -21,23 +20,6 @@ def own_server(monkeypatch):
     monkeypatch.setattr(forkserver, "_servers", {})
     yield
     forkserver.stop_servers()
-
-
-def test_fresh_interpreters_in_place_of_forks(own_server, monkeypatch):
-    monkeypatch.setenv("LABKIT_START_METHOD", "spawn")
-    shared, count = torch.zeros(2).share_memory_(), multiprocessing.get_context("spawn").Value("i")
-
-    def main():
-        with count.get_lock():
-            count.value += 1
-        shared[dist.get_rank()] = 1
-        return "labkit.world.rank" in sys.orig_argv
-
-    with labkit.World() as world:
-        assert world.run(main).values == [True, True]
-        assert len(set(world.run(hash, "seed").values)) == 2 or "PYTHONHASHSEED" in os.environ
-        assert shared.tolist() == [1, 1] and count.value == 2
-        diagnose("deadlock", lambda: dist.get_rank() or dist.barrier(), launch=world.run)
 
 
 def test_an_unknown_start_method(monkeypatch):
@@ -62,7 +44,7 @@ def test_a_timeout_ends_a_start_that_hangs(own_server, monkeypatch, tmp_path):
 def test_a_torch_that_lacks_a_private_name_runs_unwatched_and_says_so_once(own_server, monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch\ndel torch.distributed.Work.unbox")
     monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
-    listener._say_unwatched.cache_clear()
+    launch._say_unwatched.cache_clear()
 
     def total():
         dist.all_reduce(value := torch.ones(1))

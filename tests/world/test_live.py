@@ -1,6 +1,8 @@
 import gc
+import itertools
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
+from labkit.world import recovery
 
 ship_by_value(__name__)
 
@@ -79,12 +82,28 @@ def test_a_value_that_cannot_travel_keeps_the_variables(world):
     assert world["kept"] == [10, 11]
 
 
+def assert_usable(world):
+    assert healthy(total, 1.0, launch=world.run) == [2.0, 2.0]
+    assert healthy(exchange, 1.0, launch=world.run) == [1.0, 1.0]
+
+
 def assert_restarted(world, finding):
     assert "variables are gone" in finding.hint
     with pytest.raises(KeyError):
         world["kept"]
-    assert world.run(total, 1.0).values == [2.0, 2.0]
-    assert world.run(exchange, 1.0).values == [1.0, 1.0]
+    assert_usable(world)
+
+
+def assert_freed(world, finding):
+    assert "kept their variables" in finding.hint and "must be made again" in finding.hint
+    assert world["kept"] == [10, 11]
+    assert_usable(world)
+
+
+def skip_a_backward_pass():
+    model = DDP(nn.Linear(1, 1))
+    loss = model(torch.ones(1))
+    dist.get_rank() or loss.backward()
 
 
 @pytest.mark.parametrize(
@@ -92,16 +111,64 @@ def assert_restarted(world, finding):
     [
         ("mismatch", lambda: dist.all_reduce(torch.ones(1 + dist.get_rank()))),
         ("deadlock", lambda: dist.get_rank() or total(100.0)),
-        ("crash", lambda: os._exit(1) if dist.get_rank() else total(100.0)),
+        ("deadlock", lambda: dist.recv(torch.ones(1), 1 - dist.get_rank())),
+        ("deadlock", lambda: dist.get_rank() or dist.new_group()),
+        ("deadlock", skip_a_backward_pass),
     ],
+    ids=["mismatch", "all_reduce", "recv", "new_group", "backward"],
 )
-def test_the_world_restarts_itself(world, kind, fn):
-    assert_restarted(world, diagnose(kind, fn, launch=world.run))
+def test_stuck_ranks_are_freed_and_watched_as_before(world, kind, fn):
+    for _ in range(2):
+        assert_freed(world, diagnose(kind, fn, launch=world.run))
+
+
+def test_a_death_restarts_the_world(world):
+    assert_restarted(world, diagnose("crash", lambda: os._exit(1) if dist.get_rank() else total(1.0), launch=world.run))
 
 
 def test_an_error_that_leaves_a_peer_waiting(any_world):
     finding = diagnose("error", lambda: total(100.0 / dist.get_rank()), launch=any_world.run, timeout=20)
-    assert_restarted(any_world, finding)
+    assert_freed(any_world, finding)
+
+
+def test_what_belongs_to_the_old_groups_is_named_and_other_connections_are_left(world):
+    def cell(source):
+        return world.run(lambda: exec(source, vars(sys.modules["__main__"])))
+
+    cell(
+        "import socket, torch, torch.distributed as dist\n"
+        "from torch.nn.parallel import DistributedDataParallel as DDP\n"
+        "server = socket.create_server(('127.0.0.1', 0)); client = socket.create_connection(server.getsockname())\n"
+        "other_end, _ = server.accept(); pair = dist.new_group(); model = DDP(torch.nn.Linear(1, 1))"
+    )
+    with pytest.raises(labkit.WorldError, match="made again: model and pair"):
+        cell("dist.get_rank() or dist.barrier(pair)")
+    with pytest.raises(labkit.WorldError, match="made again: model and pair"):
+        cell("model(torch.ones(1)).backward()")
+    cell("client.send(b'x'); assert other_end.recv(1) == b'x'")
+    cell("model = DDP(model.module); model.zero_grad(); model(torch.ones(1) * dist.get_rank()).backward()")
+    assert [model.weight.grad.item() for model in world["model"]] == [0.5, 0.5]
+
+
+def test_an_interrupt_keeps_the_variables(world, capsys):
+    def main(caller):
+        dist.barrier()
+        if dist.get_rank():
+            os.kill(caller, signal.SIGUSR1)
+            threading.Event().wait()
+        dist.barrier()
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        world.run(main, os.getpid())
+    signal.signal(signal.SIGUSR1, before)
+    assert "kept their variables" in capsys.readouterr().err and world["kept"] == [10, 11]
+    assert_usable(world)
+
+
+def test_a_rank_that_cannot_be_freed_restarts_the_world(world, monkeypatch):
+    monkeypatch.setattr(recovery, "_PATIENCE", 0.2)
+    assert_restarted(world, diagnose("timeout", lambda: sum(itertools.count()), launch=world.run, timeout=0.1))
 
 
 def leave(call):
@@ -122,7 +189,7 @@ def leave(call):
 def test_a_call_left_in_flight_never_pairs_with_a_later_one(any_world, rank, call):
     result = pytest.raises(labkit.WorldError, any_world.run, leave, call, on=rank).value.result
     assert result.findings[0].kind == "deadlock" and [site.rank for site in result.findings[0].sites] == [rank]
-    assert_restarted(any_world, result.findings[0])
+    assert_freed(any_world, result.findings[0])
 
 
 def test_the_same_error_everywhere_may_still_leave_a_call(any_world):
@@ -130,7 +197,7 @@ def test_the_same_error_everywhere_may_still_leave_a_call(any_world):
         dist.get_rank() or leave(lambda: dist.all_reduce(torch.tensor([100.0]), async_op=True))
         raise KeyError
 
-    assert_restarted(any_world, diagnose("error", main, launch=any_world.run))
+    assert_freed(any_world, diagnose("error", main, launch=any_world.run))
 
 
 def test_an_unwatched_world_neither_records_nor_compares():
@@ -148,8 +215,8 @@ def test_a_collective_on_some_ranks_only(world):
     assert "was not asked to run this" in str(diagnose("deadlock", total, 1.0, on=[1], launch=world.run))
 
 
-def test_a_timeout_restarts_the_world(world):
-    assert_restarted(world, diagnose("timeout", lambda: threading.Event().wait(), launch=world.run, timeout=0.1))
+def test_a_timeout_keeps_the_variables(world):
+    assert_freed(world, diagnose("timeout", lambda: threading.Event().wait(), launch=world.run, timeout=0.1))
 
 
 def test_a_rank_that_died_between_calls(world):

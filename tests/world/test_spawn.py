@@ -39,6 +39,17 @@ def test_an_unchanged_worker():
     assert first == second
 
 
+def test_the_callers_model_is_trained_as_under_torchs_spawn():
+    def main(rank, model):
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+
+    model = nn.Linear(2, 1)
+    expected = model.weight.detach() - 1
+    healthy(main, (model,), launch=labkit.spawn, nprocs=1)
+    assert torch.equal(model.weight, expected)
+
+
 def test_a_file_rendezvous_and_ranks_in_another_order(tmp_path):
     def main(index):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=1 - index, world_size=2)

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from helpers import diagnose, healthy, ship_by_value, sources
 
-from labkit.world import outsiders, ranks, supervisor
+from labkit.world import hangs, outsiders, process
 
 ship_by_value(__name__)
 CONTEXT = multiprocessing.get_context("spawn")
@@ -51,7 +51,7 @@ def test_a_wait_that_somebody_else_may_end(lone_caller, releaser):
 
 
 def test_the_time_for_which_the_caller_was_paused_does_not_count(monkeypatch):
-    watch, later = ranks.Stopwatch(), time.monotonic() + 3600
+    watch, later = process.Stopwatch(), time.monotonic() + 3600
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert watch.tick() <= 1
 
@@ -64,6 +64,12 @@ def test_no_notice_of_silence_while_a_rank_prints(monkeypatch, capsys, prints):
             print(end="." if prints else "", flush=True)
         dist.barrier()
 
-    monkeypatch.setattr(supervisor, "_NOTICE_AFTER", 1.0)
+    monkeypatch.setattr(hangs, "NOTICE_AFTER", 1.0)
     healthy(main)
     assert ("no call has begun" in capsys.readouterr().err) != prints
+
+
+def test_no_notice_while_no_rank_waits(monkeypatch, capsys):
+    monkeypatch.setattr(hangs, "NOTICE_AFTER", 0.5)
+    healthy(time.sleep, 2.5)
+    assert "Still waiting" not in capsys.readouterr().err

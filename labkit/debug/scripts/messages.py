@@ -5,25 +5,20 @@ from typing import Any
 
 
 @dataclass
-class Wanted:
-    """A worker is about to start. The answer has its descriptors, or none if it cannot be followed."""
-
-    number: int | None  # the rank that it seems to have been given
-    running: set[int]  # the pids of the workers that have not been waited for
-    gpus: int  # that a rehearsal shows
-    pipes: list[int]  # the inodes of the script's own stdout and stderr
-
-
-@dataclass
 class Launched:
-    pid: int  # 0 if it could not be started
+    """The script has started a worker, which will attach by itself."""
+
+    pid: int
+    number: int | None  # the rank that it seems to have been given
+    running: set[int]  # the pids of the other workers that have not been waited for
 
 
 @dataclass
-class Joined:
-    """The sender is about to join a group as this rank."""
+class Joining:
+    """The sender is about to join a group as this rank. It waits for an answer."""
 
     rank: int
+    size: int
 
 
 @dataclass
@@ -45,6 +40,9 @@ class Handled:
     pid: int
 
 
-@dataclass
 class StartsWorkers:
     """One of several copies of the script does, so the user probably wanted one copy."""
+
+
+class WantsLine:
+    """The sender is at a debugger's prompt. The answer is a line from the keyboard."""

@@ -20,7 +20,7 @@ from labkit.debug.verify.files import Diversion
 from labkit.debug.verify.observer import Observer, Stop
 from labkit.debug.verify.rows import GivenRows, KeptRows
 from labkit.debug.verify.sketches import whole
-from labkit.world import rank
+from labkit.world import attach
 
 _PERTURBATION = 2e-6  # of each weight: 16 times float32's resolution
 _PATIENCE = 10.0  # seconds that a rank may be a whole step behind another, before they count as not stepping together
@@ -35,13 +35,13 @@ def set_up(plan: Plan) -> None:
         for descriptor in 1, 2:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     if not _observer:
-        assert rank.link
+        assert attach.link
         torch.compiler.set_stance("force_eager")  # a compiled graph has no room for the hooks
         if "RANK" in os.environ:  # so that what a program leaves unseeded is in the references as in rank 0
             for seed in torch.manual_seed, np.random.seed, random.seed:
                 seed(271828 + int(os.environ["RANK"]))
         folder = plan.exchange.folder
-        Diversion(folder / f"files{plan.side}", folder, rank.link.setup.scratch)
+        Diversion(folder / f"files{plan.side}", folder, attach.link.setup.scratch)
         _observer = Reference(plan) if plan.side else Rank(plan)
     _observer.number = plan.exchange.get(f"next{plan.side}") or 1  # a script may start workers several times
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 from helpers import eventually
 
-import labkit
 from labkit.cli import main
 
 SCRIPT = """\
@@ -43,6 +42,38 @@ def labkit_run(tmp_path, monkeypatch, capsys):
 
     yield run
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def keyboard(tmp_path):
+    stdin = os.dup(0)
+
+    def type_in(text):
+        (tmp_path / "typed").write_text(text)
+        with (tmp_path / "typed").open() as file:
+            os.dup2(file.fileno(), 0)
+
+    yield type_in
+    os.dup2(stdin, 0)
+    os.close(stdin)
+
+
+def test_each_rank_has_its_own_hash_seed_unless_one_is_set(labkit_run, monkeypatch):
+    def hashes():
+        return {line.split()[-1] for line in labkit_run("print(hash('word'))")[1].splitlines()}
+
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    assert len(hashes()) == 1
+    monkeypatch.delenv("PYTHONHASHSEED")
+    assert len(hashes()) == 2
+
+
+def test_ranks_take_turns_at_a_breakpoint(labkit_run, keyboard):
+    keyboard("p secret\np -secret\nc\n" * 2)
+    status, out, _ = labkit_run("secret = 41 + rank; dist.barrier(); breakpoint()\n    dist.barrier()")
+    turns = [int(rank) for rank in re.findall(r"\[rank (\d)\] \(Pdb\) ", out)]
+    assert status == 0 and turns in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0]), out
+    assert all(f"[rank {rank}] {sign}{41 + rank}\n" in out for rank in (0, 1) for sign in ("", "-")), out
 
 
 def test_a_script_sees_what_torchrun_would_give_it(labkit_run, tmp_path):
@@ -129,20 +160,13 @@ def test_strict_and_ignore(labkit_run):
     assert labkit_run(body, options=["--strict", "--ignore", "strided"])[0] == 0
 
 
-def test_a_module_with_stdin_and_a_neighbour_that_hides_one_of_pythons(labkit_run, tmp_path, capsys):
+def test_a_module_with_stdin_and_a_neighbour_that_hides_one_of_pythons(labkit_run, tmp_path, capsys, keyboard):
     (tmp_path / "profile.py").write_text("OWN = 'own'")
     (tmp_path / "app").mkdir()
     (tmp_path / "app/__main__.py").write_text("import profile; print(input(), profile.OWN, __package__)")
-    (tmp_path / "typed").write_text("hello\n")
-    stdin = os.dup(0)
-    with (tmp_path / "typed").open() as file:
-        os.dup2(file.fileno(), 0)
-    try:
-        assert main(["run", "--ranks", "1", "-m", "app"]) == 0
-    finally:
-        os.dup2(stdin, 0)
-        os.close(stdin)
-    assert capsys.readouterr().out == "[rank 0] hello own app\n"
+    keyboard("hello\n")
+    assert main(["run", "--ranks", "1", "-m", "app"]) == 0
+    assert capsys.readouterr().out == "[parent] hello own app\n"
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
@@ -177,31 +201,10 @@ def test_the_run_ends_when_nobody_reads_its_output(labkit_run, monkeypatch):
         assert labkit_run("while True: print('step')")[0] == 128 + signal.SIGPIPE
 
 
-def test_accelerate_is_told_to_make_one_world(labkit_run, tmp_path):
-    (tmp_path / "accelerate").mkdir()
-    (tmp_path / "accelerate/__init__.py").touch()
-    (tmp_path / "accelerate/state.py").write_text("class PartialState:\n def __init__(self, cpu=False): print(cpu)")
-    body = "from accelerate.state import PartialState; PartialState()"
-    assert labkit_run(body)[1].count(str(not torch.cuda.is_available())) == 2
-
-    def in_a_function():
-        sys.path.insert(0, str(tmp_path))
-        __import__("accelerate.state")
-        return os.environ["ACCELERATE_USE_CPU"]
-
-    assert labkit.run(in_a_function).values == ["true", "true"]
-
-
-def test_lightning_is_left_to_launch_its_own_ranks(labkit_run, tmp_path):
-    (tmp_path / "lightning.py").write_text("import os; print('LOCAL_RANK' in os.environ)")
-    assert labkit_run("import lightning", options=["--ranks", "1"])[1] == "[rank 0] False\n"
-    assert labkit_run("import lightning")[1].count("True") == 2
-
-
 def test_python_m_labkit_on_a_script_with_no_main_guard_that_calls_labkit_run(tmp_path):
     script = "import labkit, torch\nscale = 3\nprint(labkit.run(lambda: scale * torch.distributed.get_rank()).values)\n"
     (tmp_path / "bare.py").write_text(script + "raise SystemExit(4)")
     command = [sys.executable, "-m", "labkit", "run", "--ranks", "1", "bare.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=180)
-    assert done.stdout == "[rank 0] [0, 3]\n"
+    assert done.stdout == "[parent] [0, 3]\n"
     assert done.returncode == 1 and "SystemExit(4)" in done.stderr

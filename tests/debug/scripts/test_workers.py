@@ -5,6 +5,7 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import PATIENCE, alive, eventually
 
 from labkit.cli import main
@@ -141,7 +142,7 @@ def test_a_pool_is_followed_but_no_loader_or_manager(run):
         with mp.Pool(2) as pool:
             print(pool.map(abs, [-1, -2]))
     """)
-    assert (ran.status, ran.lines) == (0, ["[parent] [1, 2]", "[rank 0] loading"]), ran.err
+    assert (ran.status, ran.lines) == (0, ["[parent] [1, 2]", "[parent] loading"]), ran.err
 
 
 @pytest.mark.parametrize(
@@ -199,13 +200,64 @@ def test_a_rank_that_is_started_late_is_waited_for(run):
 
 
 def test_a_worker_that_is_cut_off_while_it_connects(run):
+    """Rank 1 is gone once it has put its address in the store, so gloo itself fails on rank 0."""
     ran = run("""
+        import datetime
+        class Store(dist.Store):
+            def __init__(self, rank):
+                super().__init__()
+                self.rank, self.shared = rank, dist.FileStore("store", -1)
+            def set(self, key, value):
+                self.shared.set(key, value)
+                if self.rank == 1:
+                    os._exit(0)
+                multiprocessing.connection.wait([gone])
+            def get(self, key):
+                return self.shared.get(key)
+            def wait(self, keys, *timeout):
+                self.shared.wait(keys)
         def work(rank):
-            if rank == 0:
-                raise RuntimeError("Gloo connectFullMesh failed with [tcp/pair.cc:553] Connection closed by peer")
-        launch(work)
+            limit = datetime.timedelta(seconds=1)
+            dist.init_process_group("gloo", store=Store(rank), rank=rank, world_size=2, timeout=limit)
+        import multiprocessing.connection
+        gone = start(work, 1).sentinel
+        start(work, 0).join()
     """)
-    assert ran.kinds == ["error"] and "dist.barrier() before a rank exits" in ran.err, ran.err
+    assert ran.kinds == ["error"] and "connectFullMesh" in ran.err and "call dist.barrier() first" in ran.err, ran.err
+
+
+def test_the_parents_output_is_its_own_from_the_first_line(run):
+    ran = run("print('before')\nlaunch(print, count=1)\nprint('after')")
+    assert ran.lines == ["[parent] after", "[parent] before", "[rank 0] 0"], ran.err
+
+
+def test_a_worker_that_is_ended_before_it_can_attach(run):
+    ran = run("""
+        if __name__ == "__main__":
+            worker = mp.get_context("spawn").Process(target=signal.pause)
+            worker.start()
+            worker.kill()
+            worker.join()
+    """)
+    assert (ran.status, ran.kinds) == (0, []), ran.err
+
+
+@pytest.mark.skipif(torch.get_num_threads() == 1, reason="needs a second core")
+def test_a_script_that_runs_alone_keeps_its_threads_and_so_its_hang_after_a_fork(run, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    ran = run("""
+        def work(*rank):
+            torch.ones(10**6).exp()
+        print(torch.get_num_threads(), "OMP_NUM_THREADS" in os.environ)
+        work()
+        if "libgomp" in open("/proc/self/maps").read():
+            launch(work, count=1)
+        else:
+            print("this OpenMP survives a fork")
+    """)
+    assert ran.lines[0] == f"[parent] {torch.get_num_threads()} False"
+    if len(ran.lines) == 1:
+        assert ran.kinds == ["deadlock"] and ran.sources[0] == "torch.ones(10**6).exp()" and "OpenMP" in ran.err
 
 
 def test_a_worker_that_is_slow_to_exit_will_still_free_its_parent(run):

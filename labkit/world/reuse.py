@@ -1,0 +1,164 @@
+"""Where ranks cannot be forked: an interpreter that serves one launch after another, and carries nothing over.
+
+    import torch --> take a snapshot --> be a rank --> restore the snapshot --> tell the server, and wait
+                                            ^                  |                            |
+                                            |                  +--> exit, if anything       |
+                                            |                       is left over            |
+                                            +-----------------------------------------------+
+
+The snapshot undoes whatever the run changed in Python. What it cannot undo is measured before and after the run, and
+a rank in which any of it differs is not used again. A library that the run imported cannot be unloaded, so that rank
+exits too, and lists the modules for later interpreters to import before their snapshot.
+"""
+
+import collections
+import contextlib
+import contextvars
+import fcntl
+import gc
+import importlib
+import locale
+import multiprocessing.resource_sharer
+import operator
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+import torch
+
+from labkit.common import patches
+from labkit.common.files import close_all
+from labkit.common.frames import LABKIT, STDLIB, is_users, package_of
+from labkit.watch import hooks
+from labkit.world import attach, exiting, rank, torch_internals
+from labkit.world.snapshot import Snapshot
+from labkit.world.wire import Wire
+
+# Others may read RANK as they are imported, as Lightning does, so they must not be imported ahead of a run.
+_IMPORTED_AHEAD = {"torch", "numpy", "scipy", "sklearn", "pandas", "matplotlib", "gymnasium", "tqdm", "sympy", "labkit"}
+_MOST_GROWTH = 150 << 20  # bytes
+_MOST_FDS = 200
+_TORCH_GETTERS = (
+    "is_grad_enabled is_inference_mode_enabled is_anomaly_enabled get_default_dtype get_deterministic_debug_mode "
+    "get_float32_matmul_precision get_num_interop_threads cuda.is_initialized"
+)
+_TORCH_FLAGS = "mkldnn.enabled mkldnn.deterministic cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32"
+
+_audit_hooks: collections.deque[Callable] = collections.deque()  # a snapshot leaves a deque alone
+
+
+def main(server_fd: str, imports_fd: str) -> None:
+    server = Wire(int(server_fd))
+    imports = int(imports_fd)
+    os.set_inheritable(imports, False)
+    fcntl.fcntl(imports, fcntl.F_SETFL, os.O_APPEND)
+    os.environ["MPLBACKEND"] = "agg"
+    environ = dict(os.environ)
+    patches.wrap(sys, "addaudithook", _add_audit_hook)
+    rank.preload()
+    hooks.uninstall()  # a run that is not watched must not pay for the hooks
+    imported = None
+    with contextlib.suppress(EOFError):
+        while True:
+            scratch, _ = server.receive()
+            wanted = os.pread(imports, 1 << 24, 0).decode().split()
+            if wanted != imported:
+                imported = wanted
+                snapshot = None  # or the new one would hold the old one
+                _import(wanted)
+                modules = set(sys.modules)
+                state = _state()
+                snapshot = Snapshot()
+                most_memory = psutil.Process().memory_info().rss + _MOST_GROWTH
+
+            link = attach.attach(scratch)
+            try:
+                contextvars.Context().run(rank.serve, link)
+                exiting.wind_down()
+                _let_go(link)
+                libraries = [name for name in list(sys.modules) if name not in modules and _cannot_be_unloaded(name)]
+                os.write(imports, "".join(f"{name} " for name in libraries if _can_import_ahead(name)).encode())
+                if libraries or _state() != state:
+                    break
+                rank.set_environ(environ)
+                assert snapshot
+                snapshot.restore()
+                gc.collect()
+                if psutil.Process().memory_info().rss > most_memory or psutil.Process().num_fds() > _MOST_FDS:
+                    break
+            except BaseException:
+                exiting.leave()
+            server.send("ready")
+            link.work.close()  # only now, since the caller then has the server kill every rank that is not ready
+    os._exit(0)
+
+
+def _add_audit_hook(add: Callable, hook: Callable) -> None:
+    """None can be removed, so labkit's own is added only once, and any other is a change of state."""
+    if hook not in _audit_hooks:
+        _audit_hooks.append(hook)
+        add(hook)
+
+
+def _import(names: list[str]) -> None:
+    for name in names:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(name)
+
+
+def _let_go(link: attach.Link) -> None:
+    """End the threads and close the descriptors that labkit, torch and multiprocessing keep for a launch."""
+    rank.leave_groups()
+    hooks.uninstall()
+    multiprocessing.resource_sharer.stop()
+    attach.link = None
+    link.requests.socket.shutdown(socket.SHUT_RDWR)
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join(0.2)
+    link.requests.close()
+    close_all(link.fds)
+
+
+def _cannot_be_unloaded(name: str) -> bool:
+    """The user's own Python files and the standard library are simply imported again."""
+    filename = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
+    if not filename or (filename.startswith(STDLIB) and not package_of(filename)):
+        return False
+    return filename.startswith(LABKIT) or not (filename.endswith(".py") and is_users(filename))
+
+
+def _can_import_ahead(name: str) -> bool:
+    return name.partition(".")[0] in _IMPORTED_AHEAD
+
+
+def _state() -> list[object]:
+    """What a run can change outside Python's objects, other than what each rank sets as it starts."""
+    process = psutil.Process()
+    signals = signal.valid_signals() - {exiting.WAKE}
+    limits = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+    return [
+        [thread.is_alive() for thread in threading.enumerate()],
+        process.children(),
+        process.nice(),
+        getattr(process, "cpu_affinity", list)(),
+        list(map(signal.getsignal, signals)),
+        signal.getitimer(signal.ITIMER_REAL),
+        list(map(resource.getrlimit, limits)),
+        locale.setlocale(locale.LC_ALL),
+        [sys.getrecursionlimit(), sys.getswitchinterval(), sys.gettrace(), sys.getprofile(), gc.isenabled()],
+        [hook for hook in _audit_hooks if not str(getattr(hook, "__module__", "")).startswith("labkit.")],
+        np.geterr(),
+        [getter() for getter in operator.attrgetter(*_TORCH_GETTERS.split())(torch)],
+        operator.attrgetter(*_TORCH_FLAGS.split())(torch.backends),
+        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
+        sys.float_info.min / 2 > 0,  # unless denormal numbers are flushed to zero
+        torch_internals.hidden_modes(),
+    ]

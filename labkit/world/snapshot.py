@@ -1,0 +1,75 @@
+"""Remember what every list, set, dict and object in this interpreter holds, and put that back later.
+
+Modules, classes and instances all keep their attributes in dicts, so this undoes an assignment to a module, a patch on
+a class, a registered hook, a logger's level and an import alike, with no list of where such things are kept. What is
+held in C, such as torch's default dtype, is beyond it: see `reuse`.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+from typing import Any
+
+_CACHE: Any = functools._lru_cache_wrapper
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        gc.unfreeze()
+        gc.collect()
+        objects = gc.get_objects()
+        found = objects + gc.get_referents(*objects)  # a dict that holds only plain values is not in the first list
+        for thing in objects:
+            if type(thing).__dictoffset__ and not issubclass(type(thing), type):
+                with contextlib.suppress(AttributeError, TypeError):
+                    found.append(object.__getattribute__(thing, "__dict__"))  # which makes it, if it had none yet
+
+        # A class's dict must be changed through the class, and a cache's only by clearing the cache.
+        self._classes = {id(*gc.get_referents(vars(kind))): kind for kind in objects if issubclass(type(kind), type)}
+        caches = [thing for thing in objects if type(thing) is _CACHE]
+        self._empty_caches = [cache for cache in caches if not cache.cache_info().currsize]
+        left_out = set(map(id, gc.get_referents(*caches)))
+
+        self._saved = []
+        for kind in (dict, list, set):
+            own = {id(thing): thing for thing in found if issubclass(type(thing), kind) and id(thing) not in left_out}
+            containers = list(own.values())
+            self._saved.append((kind, containers, list(map(_copy, containers))))
+
+    def restore(self) -> None:
+        replaced = []  # kept until the end, so that no destructor runs in an interpreter that is half restored
+        for kind, containers, copies in self._saved:
+            has_changed = map(kind.__ne__, containers, copies)
+            for container, copy in list(itertools.compress(zip(containers, copies), has_changed)):
+                replaced.append(_copy(container))
+                self._put_back(container, copy)
+        for cache in self._empty_caches:
+            cache.cache_clear()
+
+    def _put_back(self, container: Any, copy: Any) -> None:
+        owner = self._classes.get(id(container))
+        if isinstance(container, list):
+            list.__init__(container, copy)
+        elif isinstance(container, set):
+            set.__init__(container, copy)
+        elif owner:
+            for name in container.keys() - copy.keys():
+                type.__delattr__(owner, name)
+            for name, value in copy.items():
+                if name not in container or container[name] is not value:
+                    type.__setattr__(owner, name, value)
+        else:
+            base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+            for key in dict.keys(container) - copy.keys():
+                base.__delitem__(container, key)
+            for key, value in copy.items():
+                base.__setitem__(container, key, value)
+
+
+def _copy(container: Any) -> Any:
+    """A plain copy, made without running any method of a subclass."""
+    if isinstance(container, dict):
+        return dict(dict.items(container))
+    return list.copy(container) if isinstance(container, list) else set.copy(container)
