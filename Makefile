@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The release that the saved notebooks ran on, or the newest tested one on a Python for which that has no build.
 TORCH ?= 'torch==2.13.0; python_version < "3.15"' 'torch==2.16.0; python_version >= "3.15"'
-# For torch's much smaller build without CUDA: make setup TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Where torch comes from, if not from pip's own index. The README names the one with the much smaller CPU build.
 TORCH_INDEX ?=
 BIN := .venv/bin
 # Written last, so that a failed or interrupted set-up is redone by the next call.
