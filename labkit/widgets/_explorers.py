@@ -94,6 +94,7 @@ class StrategyExplorer(Explorer):
         self._boxes = [
             widgets.Checkbox(name in _FIRST_CHOICE, description=name, indent=False, layout={"width": "120px"})
             for name in dict.fromkeys([*_FIRST_CHOICE, *BUILT_IN])
+            if name != "cadence"  # it needs to be told the names of the model's parts
         ]
         self._ranks = _slider("ranks", range(1, 9), 2)
         self._rate = _slider(
