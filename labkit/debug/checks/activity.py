@@ -29,6 +29,8 @@ class Activity(Check):
     kind = "activity"
     warns = False
     listens_from = "on_shared"
+    _has_shared = False
+    _has_group = False
 
     def on_begin(self) -> None:
         self._evaluation = 0
@@ -36,10 +38,15 @@ class Activity(Check):
         self._has_evaluated = False
 
     def on_step(self, step: Step) -> None:
-        is_on_shared = any(entry.memory for entry in step.entries)
-        if not step.by_hand and (is_on_shared or not dist.is_initialized()):
+        if step.is_examined:
+            self._has_group = dist.is_initialized()
+        if not step.by_hand and (self._has_shared or not self._has_group):
             self._evaluation += 1
-            self._add_row(Signature("step", step.place, kind="step"), step.start, size=is_on_shared and step.changed)
+            has_changed_shared = step.changed and any(entry.memory for entry in step.entries)
+            self._add_row(Signature("step", step.place, kind="step"), step.start, size=has_changed_shared)
+
+    def on_shared(self) -> None:
+        self._has_shared = True
 
     @before(torch.no_grad, "__enter__")
     @before(torch.inference_mode, "__enter__")
@@ -74,7 +81,7 @@ class Activity(Check):
         steps = table[(table["kind"] == "step") & (table["size"] > 0)]
         passes = table[table["kind"] == "evaluation"]
         evaluations = passes.groupby(["rank", "tag"]).agg({"start": "min", "end": "max", "location": "first"})
-        overlaps = []  # the lines of each evaluation that overlapped
+        overlaps: list[tuple[str, str]] = []  # the lines of each evaluation that overlapped
         for rank, own in evaluations.groupby("rank"):
             others = steps[steps["rank"] != rank]
             begun = others["start"].searchsorted(own["end"])

@@ -67,8 +67,8 @@ class Check:
     def on_backward(self, losses: tuple) -> None:
         """After every backward pass."""
 
-    def before_step(self, optimizer: Any) -> None:
-        """Before every step of an optimizer."""
+    def before_examined_step(self, optimizer: Any, step: Step) -> None:
+        """Before an optimizer's first few steps, and then before one in 32."""
 
     def on_step(self, step: Step) -> None:
         """After every step, of an optimizer or by hand."""

@@ -1,15 +1,15 @@
 """`data`: rows that are trained on twice, in one order for ever, or by ranks that disagree on how to share them out.
 
-a loader's batch    --> its epoch's checksums: one order in every epoch? the same batches from each worker?
-inputs and loss     --> a History for each data-parallel model: the same on another rank?
-a split or a seed   --> a note: the same on every rank?
+* A loader's batches give each epoch some checksums. Is the order the same in every epoch, or from every worker?
+* A data-parallel model's inputs and losses give it a History. Is it the same on another rank?
+* A split or a sampler's seed gives a note. Is it the same on every rank?
 """
 
 import collections
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,7 @@ from labkit.watch.findings import Finding, site_at
 _BATCHES = 16  # kept of each epoch
 _EPOCHS = 8  # the latest, of each line
 _MOST_NOTES = 64
+_INPUTS, _BATCH, _LOSSES = range(3)  # the checksums of a step
 _SHUFFLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
@@ -55,7 +56,7 @@ class _Stream:
     has_dropout: bool
     steps: int = 0
     batches: int = 0
-    history: History = field(default_factory=History)  # checksums of the inputs, the loader's batches and the losses
+    history: History = field(default_factory=lambda: History(share=0.25))
 
 
 class Data(Check):
@@ -96,17 +97,19 @@ class Data(Check):
     def _note_inputs(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         for key, model in self.ledger.wrapped.items():
             if model.wrapper() is wrapper and model.group and torch.is_grad_enabled():
-                self._see(key, 0, (args, kwargs), wrapper.module)
+                self._see(key, _INPUTS, (args, kwargs), model.module())
 
     def on_backward(self, losses: tuple) -> None:
         for key, replica in self.ledger.replicas.items():
             if replica.how == "FSDP" and self._batch:
-                self._see(key, 0, ())
+                self._see(key, _INPUTS, ())
             elif replica.how == "by hand":  # its inputs are not seen, so its own gradients stand for them
-                self._see(key, 0, [getattr(entry.tensor(), "grad", None) for entry in list(replica.entries)[:4]])
+                self._see(key, _INPUTS, [getattr(entry.tensor(), "grad", None) for entry in list(replica.entries)[:4]])
         for key in self._pending:
             self._streams[key].batches += 1
-            self._see(key, 2, losses)
+            self._see(key, _LOSSES, losses)
+        if self.ledger.step.by_hand:  # such a step shows too late to end its own pass
+            self._end_step()
 
     def _see(self, key: str, part: int, value: Any, model: nn.Module | None = None) -> None:
         if key not in self._streams:
@@ -121,10 +124,14 @@ class Data(Check):
         if stream.history.wants(stream.steps + 1):
             seen[part] = hash((seen[part], _checksums(value)))
             if self._batch:
-                seen[1] = hash((seen[1], self._batch))
+                seen[_BATCH] = hash((seen[_BATCH], self._batch))
 
     def on_step(self, step: Step) -> None:
         """It takes a step to show that those passes were training."""
+        if not step.by_hand:
+            self._end_step()
+
+    def _end_step(self) -> None:
         while self._pending:
             key, seen = self._pending.popitem()
             stream = self._streams[key]
@@ -134,7 +141,7 @@ class Data(Check):
 
     @after(data.Subset, "__init__")
     def _note_subset(self, _: None, subset: data.Subset, *args: Any, **kwargs: Any) -> None:
-        if len(self._splits) < _MOST_NOTES and subset.__hash__:
+        if len(self._splits) < _MOST_NOTES and isinstance(subset, Hashable):
             rows = tuple(map(int, subset.indices[:64]))
             note = self._splits[subset] = note_of(f"took rows {listed(rows[:3])}, ...", about="split", value=hash(rows))
             is_random = any(frame.f_code is data.random_split.__code__ for frame in walk(sys._getframe()))
@@ -150,7 +157,7 @@ class Data(Check):
             if sampler.shuffle:
                 seed = int(sampler.seed + sampler.epoch)
                 self._agree(size, note_of(f"shuffles with seed {seed}", about="seed", value=seed))
-            while isinstance(dataset, data.Subset) and dataset.__hash__ and dataset in self._splits:
+            while isinstance(dataset, data.Subset) and isinstance(dataset, Hashable) and dataset in self._splits:
                 self._agree(size, self._splits[dataset])
                 dataset = dataset.dataset
 

@@ -1,8 +1,8 @@
 """`drift`: replicas that should be equal, and are not.
 
-each step    a checksum of a sample of the weights goes into a History, which later says when they parted
-the end      exact checksums, by block, say whether they did
-outside      the blocks that differ are fetched from the ranks, for the distance
+* At each step, a checksum of a sample of the weights goes into a History, which later says when they parted.
+* At the end, exact checksums say whether they did.
+* Outside the ranks, the blocks that differ are fetched, for the distance.
 """
 
 import math
@@ -93,7 +93,7 @@ class Drift(Check):
             own.is_used = False
             own.lines.setdefault(step.place, own.steps)
             if own.history.wants(own.steps):
-                own.history.add(own.steps, hash(tuple(_checksum(entry, step) for entry in replica.entries)))
+                own.history.add(own.steps, _checksum(replica, step))
             if self.ledger.drift_every_step and isinstance(replica, Wrapped) and not (own.first or step.by_hand):
                 self._compare_now(key, replica, own, step)
 
@@ -103,11 +103,8 @@ class Drift(Check):
         own.steps_since_call = own.steps_since_call + 1 if calls == own.calls else 1
         own.calls = calls
         stepped = {name: entry.tensor() for entry, name in replica.entries.items() if entry in step.entries}
-        terms = (
-            digest((key, calls, *stepped)),
-            own.steps_since_call,
-            zlib.crc32(repr(replicas.checksums(stepped)).encode()),
-        )
+        values = zlib.crc32(repr(replicas.checksums(stepped)).encode())
+        terms = digest((key, calls, *stepped)), own.steps_since_call, values
         if self.recorder.agreement and self.recorder.agreement.post(self.recorder.rank, [terms], True):
             own.first = note_of("", step=own.steps)
 
@@ -163,80 +160,94 @@ class Drift(Check):
             copies = {rank: notes[key] for rank, notes in evidence.notes.items() if key in notes}
             if len(copies) > 1 and all(copy["checksums"] for copy in copies.values()):
                 result = _compare(key, copies, evidence)
-                results.setdefault(
-                    result if isinstance(result, str) else (result.sites[0].location, *result.parameters), result
-                )
+                subject = result if isinstance(result, str) else (result.sites[0].location, *result.parameters)
+                results.setdefault(subject, result)
         yield from results.values()
 
 
-def _checksum(entry: Any, step: Step) -> int:
-    """The ledger has only just taken the sample of what was stepped."""
-    if entry in step.entries and entry.state[0]:
-        return zlib.crc32(entry.state[0])
-    return 0 if entry.tensor() is None else checksum(entry.tensor())
+def _checksum(replica: Replica, step: Step) -> int:
+    checksums = []
+    for entry in replica.entries:
+        if entry in step.entries and entry.state[0]:  # the ledger has only just taken its sample
+            checksums.append(zlib.crc32(entry.state[0]))
+        else:
+            checksums.append(0 if entry.tensor() is None else checksum(entry.tensor()))
+    return hash(tuple(checksums))
 
 
 def _compare(key: str, copies: dict[int, dict], evidence: Evidence) -> Finding | str:
-    first, notes = min(copies), list(copies.values())
+    notes = list(copies.values())
     subject = _SUBJECTS[notes[0]["how"]]
     agreed, parted = _parting([dict(note["history"]) for note in notes])
-    was_in_step = parted is None and len({note["steps"] for note in notes}) == 1
-    edited = {name for note in notes for name in note["edited"] if was_in_step or note["has_joined"]}
-    edited -= {name for note in notes for name in note["nan"]}
-
-    distances: dict[int, dict[str, float]] = {}  # NaN where the ranks have gone, and only the checksums are left
-    differing = replicas.differing({rank: note["checksums"] for rank, note in copies.items()})
-    bound = "up to"
-    for rank, names in differing.items():
-        for name in names:
-            pairs = enumerate(zip(copies[first]["checksums"][name], copies[rank]["checksums"][name]))
-            blocks = [(key, name, index) for index, (ours, theirs) in pairs if ours != theirs and name not in edited]
-            if len(blocks) > _MOST_BLOCKS:
-                bound = "at least"
-            found = [
-                _distance(evidence.ask(first, block), evidence.ask(rank, block)) for block in blocks[:_MOST_BLOCKS]
-            ]
-            if any(found) and not all(name in note["nan"] for note in notes):
-                distances.setdefault(rank, {})[name] = max(found)
     exact = min((note["first"] for note in notes if note["first"]), key=lambda note: note["step"], default=None)
+
+    # What differs only through an edit after the last step is no mistake, and NaN on every rank is no difference.
+    was_in_step = parted is None and len({note["steps"] for note in notes}) == 1
+    with_nan = [set(note["nan"]) for note in notes]
+    edited = {name for note in notes for name in note["edited"] if was_in_step or note["has_joined"]}
+    edited.difference_update(*with_nan)
+    differing = replicas.differing({rank: note["checksums"] for rank, note in copies.items()})
+    distances, bound = _measure(key, copies, differing, edited | set.intersection(*with_nan), evidence)
     if not (distances or exact):
-        late = listed(sorted(edited & {name for names in differing.values() for name in names}))
+        late = listed(sorted(edited & set().union(*differing.values())))
         how = f"were in step, until {late} changed after the last step" if late else "have equal weights at the end"
         return f"the {subject} on {evidence.who(copies)} {how}."
 
-    ranks = [first, *distances] if distances else list(copies)
+    ranks = [min(copies), *distances] if distances else list(copies)
     apart: dict[str, float] = {}
     for own in distances.values():
         apart |= {name: max(far, apart.get(name, 0.0)) for name, far in own.items()}
-    with_nan = [rank for rank in ranks if apart.keys() & copies[rank]["nan"]]
-    summary = f"The {subject} on {name_ranks(ranks)} differ{_by(max(apart.values(), default=0), f' by {bound} {{}}')}."
-    if with_nan:
-        summary = f"The {subject} differ: weights are NaN on {name_ranks(with_nan)} that are numbers elsewhere."
-    elif not apart:
+    if nan_ranks := [rank for rank in ranks if apart.keys() & copies[rank]["nan"]]:
+        summary = f"The {subject} differ: weights are NaN on {name_ranks(nan_ranks)} that are numbers elsewhere."
+    elif apart:
+        by = _if_known(max(apart.values()), f" by {bound} {{}}")
+        summary = f"The {subject} on {name_ranks(ranks)} differ{by}."
+    else:
         summary = f"The {subject} differed for a while, and agree at the end."
-
     if exact:
         summary += f" They first differed after optimizer step {exact['step']}."
     elif parted == 0:
         summary += " They differed before the first step."
     elif parted:
         summary += f" Going by a sample of the weights, they parted between steps {agreed} and {parted}."
+
     sites = []
     for rank in ranks:
-        note = copies[rank]
-        lines = [place for place, since in note["lines"] if since <= max(parted or note["steps"], 1)]
-        is_at_step = lines and (parted != 0 or note["how"] != "by hand")
-        place = exact["place"] if exact else lines[-1] if is_at_step else note["place"]
-        doing = f"took {counted(note['steps'], 'step')}" if note["steps"] else "holds a replica"
+        steps = copies[rank]["steps"]
+        doing = f"took {counted(steps, 'step')}" if steps else "holds a replica"
         if rank in distances:
-            doing += f", and is {_by(max(distances[rank].values()), '{} ')}away from rank {first}"
-        sites.append(site_at(rank, place, doing))
-
+            doing += f", and is {_if_known(max(distances[rank].values()), '{} ')}away from rank {ranks[0]}"
+        sites.append(site_at(rank, exact["place"] if exact else _line_of_step(copies[rank], parted), doing))
     unsynced = {name: why for note in notes for name, why in note["unsynced"].items() if name in apart}
     causes = {why: [name for name in unsynced if unsynced[name] == why] for why in ("unfrozen", "replaced")}
     hint = " ".join(_HINTS[why].format(listed(names)) for why, names in causes.items() if names)
-    details = f"Parameters: {listed(name + _by(far, ' ({})') for name, far in apart.items())}." if apart else ""
+    names = listed(name + _if_known(far, " ({})") for name, far in apart.items())
+    details = names and f"Parameters: {names}."
     return Finding("drift", summary, sites, hint or _HINTS["start" if parted == 0 else "later"], list(apart), details)
+
+
+def _measure(key: str, copies: dict, differing: dict, excused: set[str], evidence: Evidence) -> tuple[dict, str]:
+    """By rank and name, the distance from the lowest rank: NaN if the ranks have gone. And whether that is all of it."""
+    distances: dict[int, dict[str, float]] = {}
+    first = min(copies)
+    bound = "up to"
+    for rank, names in differing.items():
+        for name in names:
+            pairs = enumerate(zip(copies[first]["checksums"][name], copies[rank]["checksums"][name]))
+            blocks = [(key, name, index) for index, (ours, theirs) in pairs if ours != theirs and name not in excused]
+            if len(blocks) > _MOST_BLOCKS:
+                bound = "at least"
+                del blocks[_MOST_BLOCKS:]
+            found = [_distance(evidence.ask(first, block), evidence.ask(rank, block)) for block in blocks]
+            if any(found):
+                distances.setdefault(rank, {})[name] = max(found)
+    return distances, bound
+
+
+def _line_of_step(note: dict, step: int | None) -> Place:
+    """Without a step to blame, it is the line that made it a replica."""
+    lines = [place for place, since in note["lines"] if since <= max(step or note["steps"], 1)]
+    return lines[-1] if lines and (step != 0 or note["how"] != "by hand") else note["place"]
 
 
 def _parting(histories: list[dict[int, int]]) -> tuple[int | None, int | None]:
@@ -249,7 +260,7 @@ def _parting(histories: list[dict[int, int]]) -> tuple[int | None, int | None]:
     return None, parted
 
 
-def _by(distance: float, words: str) -> str:
+def _if_known(distance: float, words: str) -> str:
     return words.format(f"{distance:.2g}") if math.isfinite(distance) else ""
 
 

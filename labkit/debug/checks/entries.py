@@ -13,7 +13,8 @@ import torch
 
 from labkit.common.frames import Place, users_place
 from labkit.common.tensors import is_shared, plain
-from labkit.debug.checks.samples import checksum, sample
+from labkit.common.torch_internals import local_part
+from labkit.debug.checks.samples import checksum, sample, window
 from labkit.debug.checks.torch_internals import memory_name, version
 
 _numbers = itertools.count()
@@ -26,6 +27,8 @@ class Entry:
         self.model = -1  # the number of the outermost module that has it
         self.outline = 0  # a digest of that model's names and shapes, and of how many such models there are
         self.twin = 0  # which of those it is
+        self._window = memoryview(b"")
+        self._extent = 0, 0  # the address and size that the window was made for
         self.reset(tensor)
 
     def reset(self, tensor: torch.Tensor) -> None:
@@ -43,9 +46,13 @@ class Entry:
         self.steps_before = 0  # of the whole process, before that first pass
         self._steps_when_reached = -1  # of the whole process
         self._stamp = _stamp(None)
-        self.trained = self.state = _state(tensor)  # after its last step, and when it was last seen
-        self.first = zlib.crc32(self.state[0])  # of its values before training
+        self.take_values(tensor)
         self.describe(tensor)
+
+    def take_values(self, tensor: torch.Tensor) -> None:
+        self.state = self._read(tensor)  # when it was last seen
+        self.trained = self.state  # after its last step
+        self.first = zlib.crc32(self.state[0])  # before training
 
     def describe(self, tensor: torch.Tensor) -> None:
         """Take the properties that seldom change."""
@@ -56,23 +63,31 @@ class Entry:
         self.is_sharded = hasattr(tensor, "placements")
         self.nbytes = tensor.numel() * tensor.element_size()
 
+    def _read(self, tensor: torch.Tensor) -> tuple[bytes, int, torch.dtype]:
+        local = local_part(tensor)
+        if not self._window or (local.data_ptr(), local.nbytes) != self._extent:
+            self._window = window(local)
+            self._extent = (local.data_ptr(), local.nbytes) if self._window else (0, 0)
+        return self._window.tobytes(), version(tensor), tensor.dtype
+
     def reread(self, tensor: torch.Tensor) -> bool:
         """Whether this process has written it since it was last seen. Any process may change shared values."""
         old = self.state
-        self.state = _state(tensor)
+        self.state = self._read(tensor)
         return self.state[1] != old[1] if self.memory else self.state != old
 
     def is_edited(self, tensor: torch.Tensor) -> bool:
         """Whether it may have been written since its last step. Off the CPU, a write through .data leaves no sign."""
-        return _state(tensor) != self.trained or not tensor.is_cpu
+        return self._read(tensor) != self.trained or not tensor.is_cpu
 
     def before_backward(self, tensor: torch.Tensor, steps: int) -> None:
         gradient = tensor.grad
-        if _stamp(gradient) != self._stamp:
-            self._stamp = _stamp(gradient)
-            self.applied = 0
         if gradient is None or (steps != self._steps_when_reached and not sample(gradient).strip(b"\0")):
             self.summed = self.applied = 0
+        stamp = None if gradient is None else _stamp(gradient)
+        if stamp != self._stamp:
+            self._stamp = stamp
+            self.applied = 0
 
     def after_backward(self, tensor: torch.Tensor, steps: int) -> None:
         stamp = _stamp(tensor.grad)
@@ -91,23 +106,23 @@ class Entry:
         self.is_fresh = True
         self._steps_when_reached = steps
 
-    def before_step(self, gradient: torch.Tensor | None) -> None:
-        if gradient is None or (self.is_fresh and _stamp(gradient) == self._stamp):
+    def before_step(self, gradient: torch.Tensor | None, place: Place) -> None:
+        """The gradient is about to be applied, though perhaps to another parameter that it was handed to."""
+        stamp = _stamp(gradient)
+        if gradient is None or (self.is_fresh and stamp == self._stamp):
             self.has_gradient = gradient is not None
         else:  # somebody has written it since the backward pass, perhaps to zero it
             values = sample(gradient)
             self.has_gradient = not values or any(values) or bool(plain(gradient).any())
-
-    def apply(self, gradient: torch.Tensor, place: Place) -> None:
-        """A step is about to use its gradient, though perhaps for another parameter."""
-        self.applied += 1
-        self.step_place = place
-        self._stamp = _stamp(gradient)
+        if self.has_gradient:
+            self.applied += 1
+            self.step_place = place
+            self._stamp = stamp
 
     def after_step(self, tensor: torch.Tensor, has_rate: bool) -> bool:
         """Whether the step changed it. Where its sample cannot tell, a gradient and a learning rate are taken to."""
         old = self.state[0]
-        self.trained = self.state = _state(tensor)
+        self.trained = self.state = self._read(tensor)
         is_seen = self.state[0] != old and not self.memory and (self.has_gradient or tensor.grad is not None)
         may_be_unseen = bool(self.memory) or len(old) < self.nbytes
         is_changed = is_seen or (may_be_unseen and self.has_gradient and has_rate)
@@ -137,10 +152,6 @@ class Entry:
         may_be_nan = self.steps and values and dtype.is_floating_point
         is_nan = may_be_nan and torch.frombuffer(bytearray(values), dtype=dtype).isnan().any()
         return dict(row, trained=zlib.crc32(self.trained[0]), last=zlib.crc32(values), is_nan=bool(is_nan), **more)
-
-
-def _state(tensor: torch.Tensor) -> tuple[bytes, int, torch.dtype]:
-    return sample(tensor), version(tensor), tensor.dtype
 
 
 def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:

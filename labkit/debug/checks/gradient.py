@@ -105,8 +105,8 @@ class Gradient(Check):
             self._idle[step] = count + 1, since, was_cleared and not step.changed
         if step.is_examined:
             self._look_for_successors(step)
-        stale = [entry for entry in step.entries if self._is_stale(entry)]
-        self._note("stale", "stepped with a gradient that later backward passes had left as it was", stale, step.place)
+        if stale := [entry for entry in step.entries if not entry.was_reached and self._is_stale(entry)]:
+            self._note("stale", "stepped with a gradient that backward had left as it was", stale, step.place)
 
     def _look_for_successors(self, step: Step) -> None:
         without = [entry for entry in step.entries if entry.is_trainable and not entry.has_gradient]
@@ -120,7 +120,7 @@ class Gradient(Check):
     def _is_stale(self, entry: Entry) -> bool:
         """Whether its gradient is the very tensor of the last two steps, unwritten, though backward has run."""
         last = self._given.pop(entry, None)
-        if entry.was_reached or not entry.has_gradient or entry.tensor().grad is None or entry.is_sharded:
+        if not entry.has_gradient or entry.tensor().grad is None or entry.is_sharded:
             return False
         gradient = entry.tensor().grad
         version = torch_internals.version(gradient)

@@ -1,9 +1,9 @@
 """The ledger of training in one process: its models, backward passes, steps and replicas. Every check reads it.
 
-a module is made       --> models.py finds its parameters, and gives each an Entry
-backward(), step()     --> each Entry counts what happened to it --> the checks get on_backward and on_step
-DDP(), all_reduce(grad) --> a Replica (replicas.py)
-the end of the work    --> a row for each Entry --> `result.training`, and the facts of training.py
+* A module is made: models.py finds its parameters, and gives each an Entry (entries.py).
+* backward() or step() runs: each Entry counts what happened to it, and the checks get `on_backward` or `on_step`.
+* DDP wraps a model, or a gradient is all-reduced: its entries become a Replica (replicas.py).
+* The work ends: each Entry gives a row of `result.training`, from which training.py draws the facts.
 """
 
 import collections
@@ -33,7 +33,7 @@ from labkit.debug.checks.torch_internals import BACKWARD, own_parameters
 from labkit.watch.agreement import Terms, digest
 from labkit.watch.operators import Payload
 from labkit.watch.record import Call
-from labkit.watch.recorder import Recorder
+from labkit.watch.recorder import Recorder, current_recorder
 from labkit.watch.torch_internals import backward_pass
 
 _BUCKET_SEARCHES = 4  # of each line's calls, between two scans
@@ -51,11 +51,7 @@ class Step:
     passes: int = 0  # the backward passes of the process before it
     follows_backward: bool = False  # whether one has run since this optimizer's last step
     changed: bool = False
-
-    @property
-    def is_examined(self) -> bool:
-        """What is too slow for every step is done at these."""
-        return self.number <= 4 or self.number % 32 == 0
+    is_examined: bool = True  # what is too slow for every step is done at the first few, and then now and again
 
 
 class Ledger:
@@ -109,11 +105,13 @@ class Ledger:
 
     @after(nn.Module, "share_memory")
     @after(multiprocessing.process.BaseProcess, "start")  # which may share its arguments
+    def _scan_again(self, *args: Any) -> None:
+        self.scan(again=True)
+
     @after(Optimizer, "add_param_group")
-    def _scan_now_and_later(self, *args: Any, **kwargs: Any) -> None:
-        """The parameters that an optimizer is given may be replaced before the first step."""
-        self.scan(again=not self.passes)
-        self.models.is_stale = True
+    def _name_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Those that an optimizer is given may be replaced before its first step."""
+        self.scan()
 
     @before(torch.utils, "swap_tensors")
     def _allow_swap(self, *tensors: torch.Tensor) -> None:
@@ -134,9 +132,13 @@ class Ledger:
     @before(*BACKWARD)
     def _before_backward(self, *args: Any, **kwargs: Any) -> None:
         if backward_pass() == -1:  # a reentrant checkpoint runs one inside another
-            self._count_step_by_hand()
+            live = self.models.live()
+            for entry, _ in live:
+                if entry.is_fresh and not entry.optimizer_steps:
+                    self._count_step_by_hand()
+                    break
             self.passes += 1
-            for entry, tensor in self.models.live():
+            for entry, tensor in live:
                 entry.before_backward(tensor, self.steps)
 
     @after(*BACKWARD)
@@ -167,16 +169,18 @@ class Ledger:
                 entry.trained = entry.state
             self._end_step(step)
 
-    def step_of(self, optimizer: Optimizer) -> Step:
-        return self._steps.get(optimizer) or self._steps.setdefault(optimizer, Step())
-
     def before_step(self, optimizer: Optimizer) -> None:
+        if not current_recorder():
+            return
         self.scan()
-        step = self.step_of(optimizer)
+        step = self._steps.get(optimizer) or self._steps.setdefault(optimizer, Step())
+        step.is_examined = step.number <= 4 or step.number % 32 == 0
         if step.is_examined:
             step.place = users_place()
         step.follows_backward = self.passes > step.passes
         self._read_gradients(optimizer, step)
+        if step.is_examined:
+            self._tell("before_examined_step", optimizer, step)
         step.start = time.monotonic()
 
     def _read_gradients(self, optimizer: Optimizer, step: Step) -> None:
@@ -186,22 +190,23 @@ class Ledger:
         handed_over = set()
         for group in optimizer.param_groups:
             rate = group.get("lr")
+            has_rate = isinstance(rate, torch.Tensor) or rate != 0  # reading a tensor would wait for its GPU
             for tensor in group["params"]:
                 entry, gradient = self.models.entry(tensor), tensor.grad
-                step.entries[entry] = torch.is_tensor(rate) or rate != 0
+                step.entries[entry] = has_rate
                 if is_in_backward:
                     entry.after_backward(tensor, self.steps)
-                entry.before_step(gradient)
-                if entry.has_gradient:
-                    entry.apply(gradient, step.place)
-                    if not entry.is_fresh:
-                        handed_over.add(id(gradient))
+                entry.before_step(gradient, step.place)
+                if entry.has_gradient and not entry.is_fresh:
+                    handed_over.add(id(gradient))
         for entry, tensor in self.models.live() if handed_over else ():
             if entry.is_fresh and id(tensor.grad) in handed_over:
-                entry.apply(tensor.grad, step.place)
+                entry.before_step(tensor.grad, step.place)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        step = self.step_of(optimizer)
+        step = self._steps.get(optimizer)
+        if not (step and current_recorder()):
+            return
         if step.passes != self.passes:  # its closure has run backward
             step.follows_backward = True
             self._read_gradients(optimizer, step)
@@ -226,8 +231,7 @@ class Ledger:
         self.scan()
         model = self.wrapped[key] = self.replicas[key] = Wrapped(wrapper, users_place(), group, self.models)
         for entry in model.entries:  # DDP has broadcast rank 0's values
-            entry.reread(entry.tensor())
-            entry.trained = entry.state
+            entry.take_values(entry.tensor())
         self.models.hold(key, wrapper.module, sum(entry.nbytes for entry in model.entries))
         self._forget_replicas()
 
@@ -265,19 +269,18 @@ class Ledger:
     def _add_sharded(self, tensors: list[Any], place: Place) -> None:
         """A DTensor says which ranks hold it alike. A plain tensor that is stepped beside some is taken to be whole."""
         meshes = {tensor.device_mesh for tensor in tensors if hasattr(tensor, "placements")}
+        if not meshes:
+            return
         outline = digest(tuple(tensor.shape for tensor in tensors))
-        for tensor in tensors if meshes else ():
+        has_experts = any(signature.op.startswith("all_to_all") for signature in self._recorder.ring.read().signatures)
+        for tensor in tensors:
             entry, ranks = self.models.entry(tensor), []
             if entry.is_sharded:
                 ranks = replicas.holders(tensor)
-            elif len(meshes) == 1 and not self._has_exchanged_tokens():
+            elif len(meshes) == 1 and not has_experts:  # or each rank may have its own
                 ranks = next(iter(meshes)).mesh.flatten().tolist()
             if len(ranks) > 1 and entry.has_gradient:
                 self._add_replica(f"{ranks} {outline}", "sharded", place, entry)
-
-    def _has_exchanged_tokens(self) -> bool:
-        """If so, each rank may have experts of its own."""
-        return any(signature.op.startswith("all_to_all") for signature in self._recorder.ring.read().signatures)
 
     def _add_replica(self, key: str, how: str, place: Place, entry: Entry) -> None:
         if not self.replica_of(entry):

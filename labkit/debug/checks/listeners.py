@@ -38,7 +38,7 @@ def listen(target: Target, moment: str, listener: Callable) -> Callable[[], None
         owner, name = target
         listeners: dict[str, list[Callable]] = {"before": [], "after": []}
         owner = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
-        patches.replace(owner, name, functools.partial(_tapped, **listeners))
+        patches.replace(owner, name, lambda original: _tapped(original, **listeners))
         _listeners[target] = listeners
     listener = out_of_sight(listener)
     _listeners[target][moment].append(listener)

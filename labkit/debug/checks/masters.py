@@ -9,6 +9,7 @@ from labkit.common.tensors import is_dense, plain
 from labkit.common.words import counted, listed
 from labkit.debug.checks.check import Check, Evidence, location
 from labkit.debug.checks.entries import Entry
+from labkit.debug.checks.ledger import Step
 
 
 class Masters(Check):
@@ -19,14 +20,9 @@ class Masters(Check):
         self._weights: dict[Entry, Entry] = {}  # by their copies
         self._notes: dict[str, Any] = {}
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_examined_step(self, optimizer: Any, step: Step) -> None:
         """Now is when a copy and its weight should agree."""
-        step = self.ledger.step_of(optimizer)
-        copies = (
-            [entry for entry in step.entries if entry.has_gradient and not (entry.gradients or entry.memory)]
-            if step.is_examined
-            else []
-        )
+        copies = [entry for entry in step.entries if entry.has_gradient and not (entry.gradients or entry.memory)]
         parted = {}
         for copy in copies:
             if not step.number:

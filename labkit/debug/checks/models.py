@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from labkit.debug.checks.entries import Entry
 from labkit.debug.checks.torch_internals import children, parameters
@@ -40,8 +41,8 @@ class Models:
             _new_modules[:] = [module for module in _new_modules if module() is not None]
 
     def live(self) -> list[tuple[Entry, torch.Tensor]]:
-        pairs = [(entry, entry.tensor()) for entry in list(self._entries.values())]
-        return [pair for pair in pairs if pair[1] is not None]
+        entries = list(self._entries.values())
+        return [(entry, tensor) for entry in entries if (tensor := entry.tensor()) is not None]
 
     def entry(self, tensor: torch.Tensor) -> Entry:
         key = id(tensor)
@@ -69,8 +70,7 @@ class Models:
     def _sort_new_modules(self) -> None:
         while _new_modules:
             module = _new_modules.pop(0)()
-            is_model = module is not None and not isinstance(module, nn.parallel.DistributedDataParallel)
-            if is_model and any(parameters(module)):
+            if module is not None and not isinstance(module, DistributedDataParallel) and any(parameters(module)):
                 _modules[next(_numbers)] = module
                 self.is_stale = True
 

@@ -17,7 +17,7 @@ from labkit.debug.checks.ledger import Ledger
 from labkit.debug.checks.listeners import listen
 from labkit.watch.findings import Finding
 from labkit.watch.record import Record
-from labkit.watch.recorder import Recorder, current_recorder
+from labkit.watch.recorder import Recorder
 from labkit.watch.registry import Notes
 
 _MOST_COUNTS = 100_000
@@ -40,7 +40,8 @@ class Checks:
     def start(self, ignore: Collection[str], drift_every_step: bool) -> None:
         self.ledger.drift_every_step = drift_every_step
         checks = [make(self._recorder, self.ledger) for make in Check.__subclasses__() if make.kind not in ignore]
-        for check in [self.ledger, *checks]:
+        everything: list[Any] = [self.ledger, *checks]
+        for check in everything:
             self._running[check.kind] = check
             for name, method in vars(type(check)).items():
                 if inspect.isfunction(method):
@@ -52,8 +53,9 @@ class Checks:
         if self.ledger.is_resting:
             self.ledger.is_resting = False
             self._not_listening = dict(self._running)
-            hear = functools.partial(functools.partial, self._hear_step)
-            _listening.enter_context(steps.subscribe(hear("before_step"), hear("after_step")))
+            before = self._guarded(self.ledger, Ledger.before_step)
+            after = self._guarded(self.ledger, Ledger.after_step)
+            _listening.enter_context(steps.subscribe(before, after))
         self.tell("on_begin")
 
     def rest(self) -> None:
@@ -80,10 +82,6 @@ class Checks:
         for method in vars(type(check)).values():
             for target, moment in getattr(method, "listens_to", ()):
                 _listening.callback(listen(target, moment, self._guarded(check, method)))
-
-    def _hear_step(self, event: str, optimizer: Any) -> None:
-        if current_recorder():
-            self.tell(event, optimizer)
 
     def _guarded(self, check: Any, method: Callable) -> Callable:
         def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -15,21 +15,25 @@ _GOLDEN_RATIO = 0.6180339887
 _Memory = ctypes.c_char * 2**47
 
 
-def sample(tensor: torch.Tensor) -> bytes:
+def window(tensor: torch.Tensor) -> memoryview:
     """All of a small tensor's memory, or evenly spaced words of a large one's. Empty unless it is on the CPU.
 
-    It reads the memory directly, because each operator of torch would cost more than the whole of this.
+    It is valid only while the tensor has that memory. Any operator of torch would cost more than reading it.
     """
     tensor = local_part(tensor)
     if not (tensor.is_cpu and is_dense(tensor)) or tensor.is_nested or not tensor.data_ptr():
-        return b""
+        return memoryview(b"")
     storage = tensor.untyped_storage()
     # Never beyond the storage, which is smaller than a tensor that was expanded, or freed by FSDP.
     size = max(0, min(tensor.nbytes, storage.data_ptr() + storage.nbytes() - tensor.data_ptr()))
     memory = memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")
     if size <= _SAMPLE_BYTES:
-        return bytes(memory[:size])
-    return bytes(memory[: size // 8 * 8].cast("Q")[:: size // _SAMPLE_BYTES | 1])
+        return memory[:size]
+    return memory[: size // 8 * 8].cast("Q")[:: size // _SAMPLE_BYTES | 1]
+
+
+def sample(tensor: torch.Tensor) -> bytes:
+    return window(tensor).tobytes()
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -40,11 +44,12 @@ def checksum(tensor: torch.Tensor) -> int:
 class History(dict[int, Any]):
     """A value for each step of a short run, and for evenly spread steps of a long one: the same on every rank."""
 
-    share = 1.0
+    def __init__(self, share: float = 1.0) -> None:
+        self.share = share  # of the steps after the first few, which it wants
 
     def wants(self, step: int) -> bool:
         # With a fixed stride, it could meet the same batch in every epoch.
-        return step * _GOLDEN_RATIO % 1 < self.share or step < 8
+        return step * _GOLDEN_RATIO % 1 < self.share or step <= 16
 
     def add(self, step: int, value: Any) -> None:
         self[step] = value

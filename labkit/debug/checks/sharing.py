@@ -97,13 +97,14 @@ class Sharing(Check):
             if not is_shared(optimizer.state.get(parameter, {}).get(name)):
                 self._note("state", f"replaced {name}", parameter)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if not self.ledger.step_of(optimizer).number:
-            self._note_shared_state(optimizer)
+    def before_examined_step(self, optimizer: Optimizer, step: Step) -> None:
+        self._note_shared_state(optimizer)
 
     def on_step(self, step: Step) -> None:
+        if not step.is_examined:
+            return
         self._note_private_state()
-        for entry in step.entries if step.number == 1 else ():
+        for entry in step.entries:
             if entry.memory and (replica := self.ledger.replica_of(entry)):
                 wrapped_at = replica.place if replica.how == "DDP" else None
                 self._note("replicas", "stepped", entry.tensor(), memory=entry.memory, wrapped_at=wrapped_at)

@@ -21,7 +21,10 @@ SAVE = torch.serialization, "_open_zipfile_writer"  # torch.save opens its file 
 
 def version(tensor: torch.Tensor) -> int:
     """Counts this process's writes in place, except those through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made under inference_mode
+        return 0
 
 
 def memory_name(tensor: torch.Tensor) -> str:

@@ -57,9 +57,9 @@ def test_counts_equal_those_of_hooks_and_copies():
     assert list(result.training.columns) == ["rank", "parameter", "shared", "gradients", "steps"]
 
 
-def by_hand(model, x):
+def by_hand(model, x, rows=slice(None)):
     model.zero_grad()
-    model(x).sum().backward()
+    model(x)[rows].sum().backward()
     for parameter in model.parameters():
         parameter.data -= 0.1 * parameter.grad
 
@@ -188,6 +188,15 @@ def full_graph():
     fit(DDP(nn.Linear(4, 1)), (F.dropout(x, 0.1) for _ in range(20)), lambda out: out[dist.get_rank() :: 2].mean())
 
 
+def full_graph_stepped_by_hand():
+    torch.manual_seed(0)
+    x, model = torch.randn(96, 4), DDP(nn.Linear(4, 1))
+    for _ in range(20):
+        by_hand(model, F.dropout(x, 0.1), rows=slice(dist.get_rank(), None, 2))
+    if dist.get_rank() == 0:
+        model.module.weight.data.zero_()  # as to export it
+
+
 def new_shards():
     torch.manual_seed(0)
     rows, model = TensorDataset(torch.empty(64, 4)), DDP(nn.Linear(4, 1))
@@ -254,11 +263,12 @@ def accumulating_for_a_slower_optimizer():
 
 
 PROGRAMS = {
-    reseeded_late: ("data", "from step 20"),
+    reseeded_late: ("data", "steps that were compared, from step 20"),
     rebuilt_late: ("gradient", "no gradient in the last 20 of its 70 steps"),
     no_sampler_and_own_dropout: ("data", "the same 8 batches"),
     same_order_with_augmentation: ("data", "set_epoch"),
     full_graph: None,
+    full_graph_stepped_by_hand: None,
     new_shards: None,
     shared_prompts: None,
     slots_beside_a_shared_tensor: None,
