@@ -227,7 +227,7 @@ def _compare(key: str, copies: dict[int, dict], evidence: Evidence) -> Finding |
 
 
 def _measure(key: str, copies: dict, differing: dict, excused: set[str], evidence: Evidence) -> tuple[dict, str]:
-    """By rank and name, the distance from the lowest rank: NaN if the ranks have gone. And whether that is all of it."""
+    """The distances from the lowest rank, by rank and name, and what bound they are. NaN if the ranks have gone."""
     distances: dict[int, dict[str, float]] = {}
     first = min(copies)
     bound = "up to"

@@ -181,10 +181,13 @@ def test_parameters_can_still_be_swapped():
 
 def test_notes_stop_growing():
     def size_after(epochs):
+        from labkit.debug.checks import samples
+
+        samples._MOST_STEPS = 24  # so that a short run reaches the bound
         same_batches(epochs)
         return len(repr(current_recorder().checks.notes()))
 
-    short, long = (outcome(size_after, epochs).values[0] for epochs in (16, 60))
+    short, long = (outcome(size_after, epochs).values[0] for epochs in (10, 40))
     assert long <= 1.1 * short
 
 
