@@ -72,7 +72,7 @@ def looks(strategies: Mapping[str, str]) -> dict[str, dict]:
     styles = {}
     for (label, name), marker in zip(strategies.items(), itertools.cycle(_MARKERS)):
         colour, dashes, width = unused.pop(name) if name in unused else next(spare)
-        styles[label] = {"color": colour, "linestyle": dashes, "linewidth": width, "marker": marker, "markersize": 5}
+        styles[label] = {"color": colour, "linestyle": dashes, "linewidth": width, "marker": marker}
     return styles
 
 
@@ -206,14 +206,26 @@ def _divergence(runs: Sequence[Measured]) -> str:
     return f" (diverged: {diverged} of {len(runs)})" if len(runs) > 1 else " (diverged)"
 
 
-def _staggered(index: int, lines: int) -> tuple[float, float]:
-    """Markers that lie at other places on each line, so that lines that coincide can all be seen."""
-    return 0.3 * (index + 0.5) / lines, 0.3
+def _line(axes: Axes, xs: Any, ys: Any, style: dict, turn: float) -> None:
+    """A line with markers above all the lines. They lie where its `turn`, from 0 to 1, says, so none hides another."""
+    axes.plot(xs, ys, zorder=6 - style["linewidth"], **style | {"marker": ""})
+    at = ((np.arange(4) + turn) * len(xs) / 4).astype(int)
+    axes.scatter(xs[at], ys[at], 45, style["color"], marker=style["marker"], edgecolors="white", linewidths=0.7, zorder=7)
 
 
 def _learning(axes: Axes, x: str, y: str, runs: Runs, styles: Mapping[str, dict]) -> None:
     for index, (label, same) in enumerate(runs.items()):
-        _curve(axes, same, x, y, styles[label] | {"markevery": _staggered(index, len(runs))})
+        _mark_divergence(axes, same, x, y, styles[label]["color"])
+        sound = [run.history for run in same if not run.diverged]
+        if not sound:
+            continue
+        # Seeds are matched by samples, so that strategies that learn the same end at the same loss in both panels.
+        samples = np.linspace(0, np.median([history["samples"].iloc[-1] for history in sound]), _POINTS)
+        xs, ys = ([np.interp(samples, history["samples"], history[name]) for history in sound] for name in (x, y))
+        grid = np.median(xs, axis=0)
+        _line(axes, grid, np.median(ys, axis=0), styles[label], (index + 0.5) / len(runs))
+        band = np.min(ys, axis=0), np.max(ys, axis=0)
+        axes.fill_between(grid, *band, color=styles[label]["color"], alpha=min(0.15, 0.6 / len(runs)), linewidth=0)
     if y.endswith("loss"):
         _loss_axis(axes, [run.history[y] for same in runs.values() for run in same])
     if x == "samples":
@@ -227,8 +239,7 @@ def _log(axes: Axes, name: str, runs: Runs, styles: Mapping[str, dict]) -> None:
         logs = [run.logs[["step", name]] for run in same if name in run.logs]
         if logs:
             means = pd.concat(logs).dropna().groupby("step")[name].mean()
-            every = _staggered(index, len(runs)) if len(means) > 20 else 1
-            axes.plot(means, **styles[label] | {"linewidth": 1.2, "markevery": every})
+            _line(axes, means.index, means.to_numpy(), styles[label] | {"linewidth": 1.2}, (index + 0.5) / len(runs))
     tidy(axes, textwrap.shorten(name, 40), xlabel="step", ylabel="mean over ranks")
 
 
@@ -246,23 +257,14 @@ def draw_growing(curves: Mapping[str, np.ndarray], strategies: Mapping[str, str]
     return figure
 
 
-def _curve(axes: Axes, runs: Sequence[Measured], x: str, y: str, style: dict) -> None:
+def _mark_divergence(axes: Axes, runs: Sequence[Measured], x: str, y: str, colour: str) -> None:
     for run in runs:
         if run.diverged:
             finite = run.history[np.isfinite(run.history["loss"]).cummin()]
-            axes.plot(finite[x], finite[y], color=style["color"], linewidth=1)
+            axes.plot(finite[x], finite[y], color=colour, linewidth=1)
             if len(finite):  # at the top edge, since the last finite loss may be astronomical
                 at = finite[x].iloc[-1]
-                axes.plot(at, 0.97, "X", color=style["color"], markersize=9, transform=axes.get_xaxis_transform())
-    sound = [run.history for run in runs if not run.diverged]
-    if not sound:
-        return
-    # Seeds are matched by samples, so that strategies that learn the same end at the same loss in both panels.
-    samples = np.linspace(0, np.median([history["samples"].iloc[-1] for history in sound]), _POINTS)
-    xs, ys = ([np.interp(samples, history["samples"], history[name]) for history in sound] for name in (x, y))
-    grid = np.median(xs, axis=0)
-    axes.plot(grid, np.median(ys, axis=0), zorder=6 - style["linewidth"], **style)
-    axes.fill_between(grid, np.min(ys, axis=0), np.max(ys, axis=0), color=style["color"], alpha=0.15, linewidth=0)
+                axes.plot(at, 0.97, "X", color=colour, markersize=9, transform=axes.get_xaxis_transform())
 
 
 def _loss_axis(axes: Axes, losses: list[pd.Series]) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from labkit.common.tensors import fingerprint, leaves, map_leaves, tensors_in
+from labkit.training.task import CPU, moved
 
 _MOST_IN_MEMORY = 256 << 20  # bytes of one output for all the rows; a larger one is kept in a file
 
@@ -23,11 +24,15 @@ class JoinedBatches:
         self._rows = rows
         self._fetch = fetch
         self._can_join = True
+        self._only_batch: Any = None
         self._outline: Any = None  # a batch's nested value, with True for each tensor
         self._tensors: dict[int, torch.Tensor] = {}  # by their order in a batch
         self._widths: list[tuple[slice, list[torch.Size]]] = []  # each batch's place, and its shapes without the rows
 
     def add(self, place: slice, pair: tuple[Any, Any]) -> None:
+        if len(self._rows[place]) == len(self._rows):
+            self._only_batch = moved(pair, CPU)
+            return
         outline = map_leaves(torch.is_tensor, pair)
         self._outline = self._outline or outline
         rows = self._rows[place].shape
@@ -49,8 +54,8 @@ class JoinedBatches:
 
     def whole(self) -> tuple[Any, Any] | None:
         """None unless everything in a batch is a tensor with the rows first, padded in a way that can be copied."""
-        if not self._can_join:
-            return None
+        if self._only_batch or not self._can_join:
+            return self._only_batch
         for index, whole in self._tensors.items():
             if len({widths[index] for _, widths in self._widths}) > 1:
                 padding = self._padding(index)

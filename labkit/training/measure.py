@@ -18,6 +18,7 @@ from labkit.training.plan import Plan
 from labkit.training.report import Point, Report
 from labkit.training.run import Interval, Run, Setting, calls_during
 from labkit.training.scoring import MOST_ROWS, Scorer
+from labkit.training.task import evaluating
 from labkit.training.weights import has_changed, load
 from labkit.watch.findings import Finding, Site, site_at
 from labkit.watch.record import Record
@@ -46,7 +47,8 @@ def make_run(
     if not (plan.probe.error or plan.task.draws_batches):
         scorer = scorer._replace(batch_size=max(plan.batch_size, plan.probe.cheap_rows))
     end = Point(offered, max(interval.end for interval in intervals) - origin, final)
-    history = _history(plan, scorer, model, _points(plan, model, workers, origin, end), samples)
+    with evaluating(model):
+        history = _history(plan, scorer, model, _points(plan, model, workers, origin, end), samples)
     evaluations = _evaluations(plan, model, reports, origin)
     best_epoch, best = next((report.best for report in reports if report.best), (None, final))
     val_loss, metric = plan.scorer.validate(load(model, best))

@@ -56,7 +56,7 @@ class Scorer(NamedTuple):
         if self.task.metric is None:
             return Score(self._mean_loss(model, dataset, rows))
         joined = None
-        if len(rows) > self.batch_size and self._has_rows_first(model, dataset, rows[:1]):
+        if len(rows) <= self.batch_size or self._has_rows_first(model, dataset, rows[:1]):
             joined = JoinedBatches(rows, lambda chosen: fetch(self.task, dataset, chosen, model))
         loss = self._mean_loss(model, dataset, rows, joined)
         output, y = (joined and joined.whole()) or moved(self._forward(model, dataset, rows), CPU)

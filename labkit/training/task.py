@@ -236,14 +236,17 @@ def build_own(task: Task, seed: int) -> nn.Module:
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    is_training = any(training for _, training in modes)
+    if is_training:
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(modes[0][1])  # which may do more than set the flags
-        for module, training in modes:
-            module.training = training
+        if is_training:
+            model.train(modes[0][1])  # which may do more than set the flags
+            for module, training in modes:
+                module.training = training
 
 
 def seed_everything(seed: int) -> None:
@@ -255,12 +258,14 @@ def seed_everything(seed: int) -> None:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Borrow the process's random generators, one thread at a time, and give them back as they were."""
-    with _generators_in_use, torch.random.fork_rng(devices=[]):
+    with _generators_in_use:
+        torch_state = torch.get_rng_state()
         numpy_state = np.random.get_state()
         python_state = random.getstate()
         seed_everything(seed)
         try:
             yield
         finally:
+            torch.set_rng_state(torch_state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)

@@ -37,7 +37,10 @@ from labkit.training.weights import Weights, bytes_in, copies_that_fit, copy_of,
 from labkit.watch import hooks
 from labkit.watch.recorder import current_recorder, span
 
-CHECKED_STEPS = 4  # the checks see so many steps and then rest, so that their work is not in the run's time
+# The checks see the first steps and then rest, so that little of their work is in a run's time. A strategy that
+# declares what it combines, as the built-in ones do, has been tested, so the checks only look at how it meets the task.
+CHECKED_STEPS = 6
+CHECKED_STEPS_IF_DECLARED = 2
 
 
 class Worker:
@@ -119,7 +122,7 @@ class Worker:
         plan, rank = self.plan, self.report.rank
         slowness = (plan.slow_rank or {}).get(rank)
         recorder = current_recorder()
-        last_checked_step = self.step + CHECKED_STEPS
+        last_checked_step = self.step + (CHECKED_STEPS_IF_DECLARED if plan.needs.combines else CHECKED_STEPS)
         feeder = Feeder(plan, rank, self.replica.model)
         self._start_clock()
         try:

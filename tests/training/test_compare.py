@@ -238,5 +238,5 @@ def test_no_label_covers_a_curve_and_curves_that_coincide_have_their_markers_apa
     legend = figure.subfigs[0].legends[0].get_window_extent()
     assert not any(legend.overlaps(axes.get_window_extent()) for axes in figure.axes)
     assert legend.x0 >= 0 and legend.x1 <= figure.bbox.x1
-    lines = figure.axes[0].lines
-    assert len({line.get_markevery() for line in lines}) == len({line.get_marker() for line in lines}) == 4
+    markers = [each.get_offsets()[:, 0].tolist() for each in figure.axes[0].collections[::2]]
+    assert len(set(sum(markers, []))) == 4 * 4
