@@ -109,7 +109,15 @@ def measure(rounds: int = 7) -> list[Row]:
         rows.append((f"train({strategy!r}) over the same loop by hand", cost, "<= 1.10"))
     for strategy in ("allreduce", "ddp"):
         cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False))
-        rows.append((f"{strategy} on digits: watched over unwatched", cost, "<= 1.10"))
+        rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
+
+    def whole_comparison() -> float:
+        start = time.perf_counter()
+        runs = labkit.compare(["single", "hogwild", "allreduce", "ddp"], digits, seeds=6, progress=False).runs
+        return (time.perf_counter() - start) / sum(run.seconds for same in runs.values() for run in same)
+
+    cost = statistics.median(whole_comparison() for _ in range(min(rounds, 3)))
+    rows.append(("24 runs on the digits: the whole compare call over the sum of their seconds", cost, "<= 2"))
 
     def gains() -> tuple[float, float]:
         plain = [hand_written(ranks, 30, digits.model().share_memory(), 32 * ranks) for ranks in (1, 2)]

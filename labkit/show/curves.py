@@ -210,7 +210,9 @@ def _line(axes: Axes, xs: Any, ys: Any, style: dict, turn: float) -> None:
     """A line with markers above all the lines. They lie where its `turn`, from 0 to 1, says, so none hides another."""
     axes.plot(xs, ys, zorder=6 - style["linewidth"], **style | {"marker": ""})
     at = ((np.arange(4) + turn) * len(xs) / 4).astype(int)
-    axes.scatter(xs[at], ys[at], 45, style["color"], marker=style["marker"], edgecolors="white", linewidths=0.7, zorder=7)
+    axes.scatter(
+        xs[at], ys[at], 45, style["color"], marker=style["marker"], edgecolors="white", linewidths=0.7, zorder=7
+    )
 
 
 def _learning(axes: Axes, x: str, y: str, runs: Runs, styles: Mapping[str, dict]) -> None:

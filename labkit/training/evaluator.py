@@ -12,6 +12,7 @@ from labkit.training.replica import Replica
 from labkit.training.report import Evaluation, Report
 from labkit.training.scoring import Score
 from labkit.training.shared import Shared
+from labkit.training.task import seeded
 from labkit.training.weights import Weights, copies_that_fit, copy_of, gathered, has_changed, load
 
 
@@ -78,7 +79,8 @@ class Evaluator:
             updates_before = sum(shared.updates_done)
             still = whole or copy_of(replica.model)
         model = load(replica.spare, still) if whole or plan.policy.on_a_copy else replica.model
-        score = plan.scorer.validate(model)
+        with seeded(0):
+            score = plan.scorer.validate(model)
         torn = has_changed(model, still)
         updates = sum(shared.updates_begun) - updates_before if replica.is_shared else 0
         self._room_for_copies -= torn

@@ -15,6 +15,10 @@ from pathlib import Path
 
 import torch
 
+from labkit.watch.record import ROW_TYPE
+from labkit.watch.recorder import current_recorder
+from labkit.watch.ring import CAPACITY
+
 
 class _Heap(ctypes.Structure):
     """glibc's struct mallinfo2."""
@@ -90,9 +94,11 @@ class PeakMemory:
 
 
 def _system_sizes() -> tuple[int, int]:
-    """This process's shared memory, and how far its resident size has been above what it is now."""
+    """This process's shared memory, without the record of its calls, and how far its resident size has been above what it is now."""
+    recorder = current_recorder()
+    record = min(recorder.ring.calls_made(), CAPACITY) * ROW_TYPE.itemsize if recorder else 0
     try:
         sizes = dict(re.findall(r"(VmRSS|VmHWM|RssShmem):\s+(\d+) kB", Path("/proc/self/status").read_text()))
-        return 1024 * int(sizes["RssShmem"]), 1024 * (int(sizes["VmHWM"]) - int(sizes["VmRSS"]))
+        return 1024 * int(sizes["RssShmem"]) - record, 1024 * (int(sizes["VmHWM"]) - int(sizes["VmRSS"]))
     except (OSError, KeyError):
         return 0, 0

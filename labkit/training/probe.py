@@ -23,7 +23,7 @@ from torch import nn
 from labkit.common.tensors import leaves, map_leaves, tensors_in
 from labkit.training.optimizers import gradient_norm
 from labkit.training.scoring import FEWEST_ROWS, MOST_ROWS, Scorer, sample
-from labkit.training.task import Task, evaluating, fetch, is_plain, loss_on, moved, one_number, seeded, weight_of
+from labkit.training.task import CPU, Task, evaluating, fetch, is_plain, loss_on, moved, one_number, seeded, weight_of
 from labkit.training.weights import device_of
 
 _CHEAP = 2_000_000  # so many activations take a few milliseconds
@@ -49,7 +49,8 @@ class Probe(NamedTuple):
 def probe(task: Task, model: nn.Module, batch_size: int) -> Probe:
     rows = _choose_rows(task, min(max(batch_size, 12), 64))
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-    with evaluating(model), torch.backends.cudnn.flags(enabled=False):
+    without_cudnn = torch.backends.cudnn.flags(enabled=False) if device_of(model) != CPU else contextlib.nullcontext()
+    with evaluating(model), without_cudnn:
         activations = _count_activations(task, model, rows)
         is_sum, error, is_loss_at_fault = _combination(task, model, rows)
     Scorer(task, batch_size, is_sum).validate(model, FEWEST_ROWS)
@@ -165,7 +166,7 @@ def _distance(task: Task, model: nn.Module, whole: tuple, shards: list[tuple[flo
         x, y = moved(batch, device)
         loss = factor * loss_on(task, device)(model(x), y)
         if getattr(loss, "requires_grad", False):
-            loss.backward(inputs=[parameter for parameter in model.parameters() if parameter.requires_grad])
+            loss.backward()
         return one_number("The Task's loss(output, y)", loss)
 
     model.zero_grad()

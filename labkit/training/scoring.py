@@ -9,7 +9,7 @@ from torch import nn
 
 from labkit.common.tensors import tensors_in
 from labkit.training.joining import JoinedBatches
-from labkit.training.task import CPU, Task, evaluating, fetch, loss_on, moved, one_number, seeded, weight_of
+from labkit.training.task import CPU, Task, evaluating, fetch, loss_on, moved, one_number, seed_everything, weight_of
 from labkit.training.weights import device_of
 
 FEWEST_ROWS = 128  # in a sample that stands for a dataset
@@ -29,7 +29,7 @@ def sample(rows: int, most: int | None) -> np.ndarray:
 
 
 class Scorer(NamedTuple):
-    """Each scoring draws the same random numbers, such as masks, and leaves those of training alone."""
+    """Each scoring seeds the generators, so as to draw the same masks. Use it inside `seeded`, which restores them."""
 
     task: Task
     batch_size: int
@@ -39,13 +39,15 @@ class Scorer(NamedTuple):
         """On a sample of at most so many rows, or on one batch if the task has to draw them."""
         task = self.task
         rows = np.arange(self.batch_size) if task.draws_batches else sample(task.rows, most)
-        with evaluating(model), seeded(0):
+        seed_everything(0)
+        with evaluating(model):
             return self._mean_loss(model, task.train, rows)
 
     def validate(self, model: nn.Module, most: int | None = None) -> Score:
         """On the whole validation set, or on a sample of `most` rows."""
         task = self.task
-        with evaluating(model), seeded(0):
+        seed_everything(0)
+        with evaluating(model):
             score = Score() if task.val is None else self._on_dataset(model, task.val, most)
             if task.score:
                 return Score(score.loss, one_number("The Task's score(model)", task.score(model)))
