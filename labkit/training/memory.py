@@ -94,7 +94,7 @@ class PeakMemory:
 
 
 def _system_sizes() -> tuple[int, int]:
-    """This process's shared memory, without the record of its calls, and how far its resident size has been above what it is now."""
+    """This process's shared memory without the record of its calls, and how far its resident size has fallen."""
     recorder = current_recorder()
     record = min(recorder.ring.calls_made(), CAPACITY) * ROW_TYPE.itemsize if recorder else 0
     try:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from labkit import tasks
+from labkit.api.variants import BUILT_IN, make_plans
 from labkit.common.frames import shell
 from labkit.common.notices import in_notebook
 from labkit.show import curves, html, style
@@ -24,7 +25,6 @@ from labkit.training.optimizers import Parameters
 from labkit.training.policies import POLICIES
 from labkit.training.run import Run
 from labkit.training.task import Task
-from labkit.training.variants import BUILT_IN, make_plans
 from labkit.world.api import run
 from labkit.world.result import WorldError
 

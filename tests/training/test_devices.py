@@ -5,9 +5,9 @@ import torch
 from oracle import small_task
 
 import labkit
+from labkit.api.variants import make_plans
 from labkit.training import launch
 from labkit.training.task import loss_on, moved
-from labkit.training.variants import make_plans
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch
 from oracle import distance, one_process, small_task
 
 import labkit
-from labkit.training.variants import make_plans
+from labkit.api.variants import make_plans
 
 
 def make_task(lr=0.1, rows=22):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from labkit.api.variants import Strategy, Variant, find, make_plans
 from labkit.common.notices import in_notebook
 from labkit.common.words import counted
 from labkit.training.comparison import Comparison
@@ -16,7 +17,6 @@ from labkit.training.launch import Observer, run_all
 from labkit.training.plan import Plan, at_most
 from labkit.training.run import Run
 from labkit.training.task import Task
-from labkit.training.variants import Strategy, Variant, find, make_plans
 from labkit.watch.registry import debugger
 from labkit.world import archive
 from labkit.world.result import Result
