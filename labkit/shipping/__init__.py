@@ -1,59 +1,25 @@
-"""How functions, values and tensors travel to the ranks and back.
+"""How a call travels to the ranks, and its value back. docs/shipping.md has the closed list of what travels.
 
-The rule: what runs in one process runs the same on a rank, or labkit names the variable and the fix.
+caller                                            rank
+pack_call(fn, args) ------- payload ------------> unpack_call
+unpack_values <------------ payload ------------- pack_value
 
-    parcels      pack and unpack a call and its values
-    pickler      functions and classes
-    naming       which variable it is that cannot travel
-    objects      what plain pickling would refuse or change
-    storages     the memory of tensors and arrays: shared if it was shared, and otherwise copied
-    namespaces   where a function finds its globals, and what live ranks keep between calls
-    modules      what the caller has set on its own modules
-    settings     what it has set on torch, numpy, warnings and logging
+calls          the four functions above; read this first
+pickler        cloudpickle's pickler, with functions that keep their source, their cells and their globals
+objects        the objects that plain pickling would refuse or change
+storages       the memory of tensors and arrays: shared if it was shared, and otherwise copied
+dependencies   the modules, libraries and patches that a call reaches
+modules        what the user has set on those modules, measured against a fresh import
+settings       what the user has set on torch, numpy, warnings and logging
+cache          the variables that live ranks keep from one call to the next
+namespaces     where a function finds its globals on a rank
+naming         the path from the user's variables to a value, for messages
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
-
-import torch
-
 from labkit.common.frames import Role, declare
-from labkit.common.tensors import is_dense
-from labkit.shipping.namespaces import Loans, look_up
-from labkit.shipping.parcels import pack_value, packed, take, unpack_call, unpack_values
-from labkit.shipping.pickler import summary_of
-
-__all__ = ["Loans", "look_up", "pack_value", "packed", "take", "unpack_call", "unpack_values"]
+from labkit.shipping.cache import VariableCache, take
+from labkit.shipping.calls import PackedCall, Payload, pack_call, pack_value, share_tensors, unpack_call, unpack_values
+from labkit.shipping.namespaces import look_up
+from labkit.shipping.settings import preload
 
 declare(__file__, Role.COPIER)
-
-Payload = list[int]
-VariableCache = Loans
-
-
-class PackedCall(NamedTuple):
-    payloads: dict[int, Payload]
-
-    def confirm(self, rank: int) -> None:
-        """This rank has unpacked its payload."""
-
-
-@contextlib.contextmanager
-def pack_call(
-    fn: Callable, args: tuple, ranks: Iterable[int], run_alone: Callable | None = None, cache: Loans | None = None
-) -> Iterator[PackedCall]:
-    with packed(fn, args, ranks, cache) as payloads:
-        yield PackedCall(payloads)
-
-
-def share_tensors(fn: Callable, args: tuple) -> None:
-    summary = summary_of(args)
-    parts: Any = summary.parts.values() if summary else ()
-    for part in parts:
-        if isinstance(part, torch.Tensor) and is_dense(part):
-            part.share_memory_()
-
-
-def preload() -> None:
-    """For the fork server."""

@@ -1,64 +1,76 @@
-"""Name a value by the path to it from the user's variables, above all one that cannot travel."""
+"""Name a value by the path to it from the user's variables, as in `argument 'config' > ['model'] > .stream`."""
 
 import collections
-import contextlib
-import itertools
-import types
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from labkit.shipping import objects
-from labkit.shipping.modules import Modules
-from labkit.shipping.pickler import ATOMS, Packer, parts_of
-from labkit.shipping.storages import Cargo
+from torch import nn
+
+from labkit.shipping.pickler import Pickler, closure_of, summary_of
+from labkit.shipping.torch_internals import registered_in
 
 
-def refusal(error: Exception, roots: dict[str, Any], to_ranks: bool) -> TypeError:
-    path = _unpicklable(iter(roots.items()), to_ranks, {})
-    what = " > ".join(name for name, _ in path) + f" ({type(path[-1][1]).__name__})" if path else "a value"
+def cannot_send(error: Exception, roots: dict, to_ranks: bool) -> TypeError:
+    """The error for the value, among `roots` or inside one of them, that could not be pickled."""
+    what = _path(roots, lambda part: not summary_of(part, to_ranks).digest, {}) or "a value"
     problem = f"it cannot be pickled ({error})"
+    fix = "Make it inside the function instead." if to_ranks else "Return plain data, tensors or models instead."
     if "fork context" in str(error):
         problem = "it was made for processes forked from this one"
         fix = (
             "Make locks, queues, barriers, events and values from the spawn context: "
             "context = multiprocessing.get_context('spawn'); lock = context.Lock()."
         )
-    elif to_ranks:
-        fix = "Make it inside the function instead."
-    else:
-        fix = "Return plain data, tensors or models instead."
     return TypeError(f"Cannot send {what} {'to' if to_ranks else 'back from'} the ranks: {problem}. {fix}")
 
 
-def _unpicklable(parts: Iterator[tuple[str, Any]], to_ranks: bool, seen: dict, depth: int = 0) -> list[tuple[str, Any]]:
-    for name, part in parts if depth < 12 else ():
-        if type(part) in ATOMS or id(part) in seen:
-            continue
-        seen[id(part)] = part
-        with contextlib.closing(Cargo(to_ranks)) as cargo, contextlib.closing(Modules()) as modules:
-            try:
-                Packer(types.SimpleNamespace(write=id), cargo, modules).dump(part)
-            except Exception:
-                return [(name, part), *_unpicklable(parts_of(part), to_ranks, seen, depth + 1)]
-    return []
+def name_of(value: Any, roots: dict) -> str:
+    return _path(roots, lambda part: id(value) in summary_of(part).parts, {}) or f"a {type(value).__name__}"
 
 
-def find(roots: dict[str, Any], is_wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    """Each by its shortest path."""
-    queue, seen = collections.deque(roots.items()), {}
-    while queue:
-        path, value = queue.popleft()
-        if id(value) not in seen:
-            seen[id(value)] = value
-            if is_wanted(value):
-                yield path, value
-            elif not (isinstance(value, type | types.FunctionType) and objects.is_importable(value)):
-                queue.extend((f"{path} > {name}", part) for name, part in parts_of(value) if type(part) not in ATOMS)
+def _path(parts: dict, leads_there: Callable, seen: dict, depth: int = 12) -> str:
+    """Go down into the first part that `leads_there`, for as long as there is one."""
+    for name, part in parts.items() if depth else ():
+        if id(part) not in seen:
+            seen[id(part)] = part
+            if leads_there(part):
+                rest = _path(_parts(part), leads_there, seen, depth - 1)
+                return f"{name} > {rest}" if rest else f"{name} ({type(part).__name__})"
+    return ""
 
 
-def names_of(values: list[Any], roots: dict[str, Any]) -> list[str]:
-    wanted = set(map(id, values))
-    names = {
-        id(part): name for name, part in itertools.islice(find(roots, lambda part: id(part) in wanted), len(wanted))
-    }
-    return [names.get(id(value), f"a {type(value).__name__}") for value in values]
+def parts_of_call(fn: Callable, args: tuple) -> dict:
+    try:
+        arguments: dict = inspect.signature(fn).bind_partial(*args).arguments
+    except (TypeError, ValueError):
+        arguments = dict(enumerate(args))
+    return _labelled("argument {!r}", arguments) | {getattr(fn, "__name__", "fn"): fn}
+
+
+def globals_used(pickler: Pickler) -> dict:
+    return {f"global {name!r}": value for name, value, _ in pickler.globals.values()}
+
+
+def _labelled(label: str, parts: Any) -> dict:
+    return {label.format(key): part for key, part in dict(parts).items()}
+
+
+def _parts(value: Any) -> dict:
+    if isinstance(value, FunctionType):
+        defaults = {"its defaults": value.__defaults__, "its keyword defaults": value.__kwdefaults__}
+        return _labelled("variable {!r}", closure_of(value)) | defaults
+    if isinstance(value, MethodType):
+        return {"self": value.__self__, value.__name__: value.__func__}
+    if isinstance(value, functools.partial):
+        return _labelled("argument {!r}", value.keywords) | parts_of_call(value.func, value.args)
+    if isinstance(value, dict):
+        return _labelled("[{!r}]", value)
+    if isinstance(value, (list, tuple, set, collections.deque)):
+        return _labelled("[{}]", enumerate(value))
+    if isinstance(value, ModuleType) or type(value).__module__.startswith(("multiprocessing", "threading")):
+        return {}  # the user knows nothing of what is inside
+    registered = registered_in(value) if isinstance(value, nn.Module) else {}
+    return _labelled(".{}", registered | getattr(value, "__dict__", {})) | {"its class": type(value)}

@@ -1,57 +1,51 @@
-"""What the caller has set on torch, numpy, warnings and logging, which a rank takes on with each call."""
+"""What the caller has set on torch, numpy, warnings and logging, which a rank takes on with each call.
+
+A setting is a function that gets it and one that puts it. To make another one travel, add a line to a table below.
+"""
 
 import contextlib
 import decimal
 import functools
 import logging
-import operator
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from importlib import import_module as library
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from labkit.shipping.objects import is_importable
+from labkit.shipping import torch_internals
+from labkit.shipping.dependencies import is_importable
 from labkit.world import relay
 
-
-def _attribute(path: str) -> tuple[Callable, Callable]:
-    owner, _, name = path.rpartition(".")
-    target = operator.attrgetter(owner)(torch)
-    return functools.partial(getattr, target, name), functools.partial(setattr, target, name)
+_applied: dict[str, Any] = {}  # in a rank: how it started, and then the caller's latest, so that its own changes last
 
 
-def _hooks(module: str, prefix: str) -> tuple[Callable, Callable]:
-    """Hooks on all modules or optimizers. The caller's get negative ids, which a rank's own never have."""
-    found = vars(sys.modules[module]).items()
-    tables = {name: table for name, table in found if name.startswith(prefix) and isinstance(table, dict)}
+def _attributes(get_owner: Any, *names: str) -> tuple:
+    def get() -> dict:
+        return {name: getattr(get_owner(), name) for name in names}
 
-    def put(given: dict[str, dict]) -> None:
-        for name, table in tables.items():
-            for key in [key for key in table if key < 0]:
-                del table[key]
-            table.update({-1 - key: hook for key, hook in given.get(name, {}).items()})
-
-    def get() -> dict[str, dict]:
-        """Without those that watch this process, if it is a rank itself."""
-        users = {
-            name: {key: hook for key, hook in table.items() if not _is_watching(hook)} for name, table in tables.items()
-        }
-        return {name: table for name, table in users.items() if table}
+    def put(values: dict) -> None:
+        for name in names:
+            if values[name] != getattr(get_owner(), name):
+                setattr(get_owner(), name, values[name])
 
     return get, put
 
 
-def _is_watching(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("labkit.")
+def _autocast() -> dict:
+    return {device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")}
 
 
-def _warning_filters() -> list[tuple]:
+def _set_autocast(modes: dict) -> None:
+    for device, (is_enabled, dtype) in modes.items():
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+def _warning_filters() -> list:
     """A library's category goes by name, so that a rank does not import the library for it."""
     filters: Any = warnings.filters
     return [
@@ -60,44 +54,38 @@ def _warning_filters() -> list[tuple]:
     ]
 
 
-def _text(pattern: Any) -> str | None:
+def _text(pattern: Any) -> Any:
     return re.escape(pattern) + r"\Z" if isinstance(pattern, str) else pattern and pattern.pattern
 
 
-def _filter_warnings(filters: list[tuple]) -> None:
+def _set_warning_filters(filters: list) -> None:
     ours: Any = warnings.filters
-    known = {_text(part): part for entry in ours for part in (entry[1], entry[3])}  # compiling costs each rank 1 ms
+    compiled = {_text(part): part for entry in ours for part in (entry[1], entry[3])}  # to compile costs a rank 1 ms
     warnings.resetwarnings()
     for action, message, module, line, kind in filters:
-        if kind := getattr(sys.modules.get(kind[0]), kind[1], None) if isinstance(kind, tuple) else kind:
-            message = message and (known.get(message) or re.compile(message, re.IGNORECASE))
-            ours.append((action, message, kind, module and (known.get(module) or re.compile(module)), line))
+        if isinstance(kind, tuple):
+            kind = getattr(sys.modules.get(kind[0]), kind[1], None)
+        if kind:
+            message = message and (compiled.get(message) or re.compile(message, re.IGNORECASE))
+            module = module and (compiled.get(module) or re.compile(module))
+            ours.append((action, message, kind, module, line))
 
 
-def _autocast(device: str) -> tuple[Callable, Callable]:
-    def put(dtype: torch.dtype | None) -> None:
-        torch.set_autocast_enabled(device, dtype is not None)
-        torch.set_autocast_dtype(device, dtype or torch.get_autocast_dtype(device))
-
-    return lambda: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None, put
-
-
-def _loggers() -> dict[str, tuple]:
+def _loggers() -> dict:
     found = {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
-        if not isinstance(logger, logging.Logger):
-            continue
-        is_torchs = name[:6] in ("torch", "torch.")  # which sets up its dozens of loggers in every process
-        handlers = [] if is_torchs else [relay.describe(handler) for handler in logger.handlers]
-        is_set = logger.level not in (0, logging.WARNING) if is_torchs else logger.level or not logger.propagate
-        if is_set or handlers or logger.disabled:
-            found[name] = logger.level, logger.propagate, logger.disabled, handlers
+        if isinstance(logger, logging.Logger):
+            is_torchs = name[:6] in ("torch", "torch.")  # which sets up its dozens of loggers in every process
+            handlers = [] if is_torchs else list(map(relay.describe, logger.handlers))
+            is_set = logger.level not in (0, logging.WARNING) if is_torchs else logger.level or not logger.propagate
+            if is_set or handlers or logger.disabled:
+                found[name] = logger.level, logger.propagate, logger.disabled, handlers
     return found
 
 
-def _set_loggers(loggers: dict[str, tuple]) -> None:
+def _set_loggers(loggers: dict) -> None:
     before = _applied["loggers"]
-    for name in before.keys() | loggers.keys():
+    for name in before | loggers:
         if loggers.get(name) != before.get(name):
             logger = logging.getLogger(name)
             level, logger.propagate, logger.disabled, handlers = loggers.get(name, (0, True, False, []))
@@ -106,62 +94,52 @@ def _set_loggers(loggers: dict[str, tuple]) -> None:
             relay.forward_logs(logger, handlers)
 
 
-def _set_decimal(setting: tuple) -> None:
-    context = decimal.getcontext()
-    context.prec, context.rounding = setting
-
-
-def _plot_style() -> dict[str, Any]:
+def _plot_style() -> dict:
     style = dict.items(library("matplotlib").rcParams)  # its own items() would choose a backend
     return {name: value for name, value in style if name not in ("backend", "interactive")}
 
 
-def _pandas_options() -> dict[str, Any]:
+def _pandas_options() -> dict:
     config = library("pandas._config.config")
-    options = {
-        name: known for name, known in config._registered_options.items() if name not in config._deprecated_options
-    }
-    return {name: value for name, known in options.items() if (value := config.get_option(name)) != known.defval}
+    known = config._registered_options
+    values = {name: config.get_option(name) for name in known.keys() - config._deprecated_options}
+    return {name: value for name, value in values.items() if value != known[name].defval}
 
 
-def _recorded_outputs() -> dict[str, Any]:
+def _recorded_outputs() -> dict:
     """transformers notes these as a model is made. A model that arrives without them loses its auxiliary losses."""
     return getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", {})
 
 
-def _record_outputs(known: dict[str, Any]) -> None:
+def _set_recorded_outputs(known: dict) -> None:
     if known:
         library("transformers.modeling_utils")
         _recorded_outputs().update(known)
 
 
-_FLAGS = [
-    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *("backends.mkldnn.enabled", "backends.mkldnn.deterministic", "nn.modules.module._global_is_full_backward_hook"),
-    *(f"_tensor_str.PRINT_OPTS.{name}" for name in ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")),
-]
-_SETTINGS: dict[str, tuple[Callable, Callable]] = {
-    **{path: _attribute(path) for path in _FLAGS},
+_SETTINGS: dict[str, tuple] = {
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "device": (torch.get_default_device, torch.set_default_device),
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "CPU autocast": _autocast("cpu"),
-    "CUDA autocast": _autocast("cuda"),
-    "module hooks": _hooks("torch.nn.modules.module", "_global_"),
-    "optimizer hooks": _hooks("torch.optim.optimizer", "_global_optimizer_"),
+    "autocast": (_autocast, _set_autocast),
+    "cuDNN": _attributes(lambda: torch.backends.cudnn, "enabled", "benchmark", "deterministic"),
+    "cuDNN precision": _attributes(lambda: torch.backends.cudnn, "allow_tf32"),
+    "oneDNN": _attributes(lambda: torch.backends.mkldnn, "enabled", "deterministic"),
+    "global hooks": (torch_internals.global_hooks, torch_internals.set_global_hooks),
+    "torch printing": (torch_internals.print_options, lambda options: torch.set_printoptions(**options)),
     "numpy errors": (np.geterr, lambda modes: np.seterr(**modes)),
     "numpy printing": (np.get_printoptions, lambda options: np.set_printoptions(**options)),
     "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
-    "warnings": (_warning_filters, _filter_warnings),
+    "warnings": (_warning_filters, _set_warning_filters),
     "logs disabled": (lambda: logging.root.manager.disable, logging.disable),
     "loggers": (_loggers, _set_loggers),
 }
-# Only for code that uses the library, so that no rank imports one for its settings' sake.
-_LIBRARY_SETTINGS: dict[str, tuple[Callable, Callable]] = {
-    "decimal": (lambda: (decimal.getcontext().prec, decimal.getcontext().rounding), _set_decimal),
+# These travel only with code that uses the library, so that no rank imports one for the sake of its settings.
+_LIBRARY_SETTINGS: dict[str, tuple] = {
+    "decimal": _attributes(decimal.getcontext, "prec", "rounding"),
     "gymnasium": (
         lambda: dict(library("gymnasium").registry),
         lambda known: library("gymnasium").registry.update(known),
@@ -169,32 +147,28 @@ _LIBRARY_SETTINGS: dict[str, tuple[Callable, Callable]] = {
     "matplotlib": (_plot_style, lambda style: library("matplotlib").rcParams.update(style)),
     "pandas": (_pandas_options, lambda options: [library("pandas").set_option(*item) for item in options.items()]),
     "sklearn": (lambda: library("sklearn").get_config(), lambda options: library("sklearn").set_config(**options)),
-    "transformers": (lambda: dict(_recorded_outputs()), _record_outputs),
+    "transformers": (lambda: dict(_recorded_outputs()), _set_recorded_outputs),
 }
 
 
-def current(libraries: set[str]) -> dict[str, Any]:
-    settings = {name: get() for name, (get, _) in _LIBRARY_SETTINGS.items() if name in libraries}
+def current(packages: set) -> dict[str, Any]:
+    """This process's settings, with those of the libraries among `packages`."""
+    settings = {name: get() for name, (get, _) in _LIBRARY_SETTINGS.items() if name in packages}
     for name, (get, _) in _SETTINGS.items():
         with contextlib.suppress(RuntimeError):  # torch refuses to read a precision that was set in its newer way
             settings[name] = get()
     return settings
 
 
-# In a rank: how it started, and then the caller's last word, so that a live rank's own changes last.
-_applied: dict[str, Any] = current(set()) | {"loggers": {}}
+@functools.cache
+def preload() -> None:
+    """Note the settings with which a rank starts. The fork server does so once for all its ranks."""
+    _applied.update(current(set()), loggers={})
 
 
-def adopt(settings: dict[str, Any], patches: dict[tuple[Any, str], Any]) -> None:
+def adopt(settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         if name not in _applied or value != _applied[name]:
             _, put = _SETTINGS.get(name) or _LIBRARY_SETTINGS[name]
             put(value)
             _applied[name] = value
-    for (owner, name), value in patches.items():
-        setattr(owner, name, value)
-
-
-def reserve_hook_ids(count: int) -> None:
-    """Or the next hook made here would take the id, and the place, of one that has travelled."""
-    RemovableHandle.next_id = max(RemovableHandle.next_id, count)

@@ -1,338 +1,266 @@
-"""How the memory of tensors and arrays travels: by descriptor exactly when it is shared, and otherwise as a copy.
+"""How the memory of tensors and arrays travels: by descriptor if it is shared, and otherwise as a copy.
 
-A copy holds only the addresses that some tensor or array covers, so one row costs one row. Those that overlap get
-one storage, so views, tied weights and `torch.from_numpy` stay together.
+    tensor or array --> Attachments --+-- shared memory, or a mapped file --> a descriptor -------+--> Delivery
+                                      +-- private memory --> a range of addresses --> its bytes --+
+
+The pickle holds only each value's location, shape and strides. A copy holds only the addresses that some tensor or
+array covers, so one row costs one row. Ranges that overlap become one storage, so views, tied weights and
+`torch.from_numpy` stay together.
 """
 
-import contextlib
 import ctypes
 import functools
-import glob
-import io
 import mmap
 import os
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, UntypedStorage
 
-from labkit.world.protocol import close_all
+from labkit.shipping.rebuilding import Rebuilt
+from labkit.shipping.torch_internals import reduce_shared
 
-_SMALL = 1 << 16  # bytes of a storage that is not worth trimming
-_CHUNK = 1 << 22
-_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) r([w-]).s (\w+) \S+ (\d+) +(.*)$", re.MULTILINE)
+_SMALL = 65_536  # bytes of a storage that is not worth trimming
+_SHARED_MAPPING = re.compile(r"(?m)^(\w+)-(\w+) r([w-]).s (\w+) \S+ (\d+) +(.*)$")  # a line of /proc/self/maps
 
-Place = tuple[torch.UntypedStorage, int, bool]  # where a view begins, and whether its gaps were left out
-
-
-class Rebuilt:
-    """Unpickles as `function(*arguments)`."""
-
-    def __init__(self, function: Callable, *arguments: Any) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> tuple:
-        return self._reduced
+# A location is a storage, the offset in bytes of a value's first element, and whether the value's gaps were left out.
+Location = tuple[UntypedStorage, int, bool]
 
 
-class _View(NamedTuple):
+class _Range(NamedTuple):
+    """The private memory that one value covers."""
+
     start: int
     end: int
     address: int  # of its first element
     value: Any
 
 
-class Cargo:
-    """What goes with a pickle, outside it: memory to copy, and descriptors."""
+class Attachments:
+    """What goes along with a pickle: memory to copy, and descriptors, which whoever made this must close."""
 
     def __init__(self, to_ranks: bool) -> None:
         self.to_ranks = to_ranks
         self.fds: list[int] = []
-        self.shapes: set[tuple[int, ...]] = set()
-        self.unshareable: list[Any] = []  # in shared memory that no other process can open
-        self._views: list[_View] = []
+        self.ranges: list[_Range] = []
+        self.computed: list[Tensor] = []  # their graphs stay behind
+        self.unshareable: list = []  # in shared memory that no other process can open
         self._files: dict[tuple, Rebuilt] = {}
 
     def __reduce__(self) -> tuple:
-        return delivery, ()
+        return Delivery, ()  # the unpickler supplies its own
 
-    def attach(self, fd: int) -> "_Attached":
+    def attach(self, fd: int) -> "_Descriptor":
         return self.DupFd(self.duplicate_for_child(fd))
 
-    # These two let multiprocessing take this for a process that is starting.
+    # These two are multiprocessing's interface to a process that is starting. Its locks and queues call them.
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(os.dup(fd))
         return len(self.fds) - 1
 
-    def DupFd(self, index: int) -> "_Attached":
-        return _Attached(self, index)
+    def DupFd(self, number: int) -> "_Descriptor":
+        return _Descriptor(self, number)
 
-    def close(self) -> None:
-        close_all(self.fds)
-
-    def reduce_tensor(self, tensor: torch.Tensor) -> Rebuilt:
-        """Its values alone: `tensor` is plain and detached."""
-        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not is_dense or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-            rebuild, arguments = tensor.__reduce_ex__(5)[:2]
+    def reduce_values(self, tensor: Tensor) -> Rebuilt:
+        """The elements of a tensor that is plain and detached."""
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            rebuild, arguments, *_ = tensor.__reduce_ex__(5)
             return Rebuilt(rebuild, *arguments)  # type: ignore[arg-type]
-        self.shapes.add(tuple(tensor.shape))
-        storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        if self.to_ranks and storage.is_shared():
-            place: Any = storage, address - storage.data_ptr(), False
-        elif storage.resizable() or not (place := self._mapped(tensor, address)):
-            start, end = _extent(address, tensor.shape, [step * tensor.itemsize for step in tensor.stride()], tensor)
+        tensor = tensor.resolve_conj().resolve_neg() if tensor.numel() else tensor.new_empty(tensor.shape)
+        storage = tensor.untyped_storage()
+        location: Any = None
+        if not tensor.is_cpu or not tensor.numel() or (self.to_ranks and storage.is_shared()):
+            location = storage, tensor.storage_offset() * tensor.itemsize, False
+        elif not storage.resizable():  # the memory is somebody else's, such as numpy's
+            location = self._mapped(tensor, tensor.data_ptr())
+        if not location:
+            start, end = _extent(tensor, tensor.data_ptr(), [step * tensor.itemsize for step in tensor.stride()])
             if storage.nbytes() <= max(_SMALL, 2 * (end - start)):
-                start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-            place = self._copied(_View(start, end, address, tensor))
-        return Rebuilt(_tensor, place, tensor.dtype, tuple(tensor.shape), tensor.stride())
+                start = storage.data_ptr()
+                end = start + storage.nbytes()
+            location = self._copied(start, end, tensor.data_ptr(), tensor)
+        return Rebuilt(_tensor, location, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
     def reduce_array(self, array: np.ndarray) -> tuple:
-        self.shapes.add(array.shape)
-        address, root = array.ctypes.data, array
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        mapped = None if root.flags.owndata else self._mapped(array, address, root)
-        place = mapped or self._copied(_View(*_extent(address, array.shape, array.strides, array), address, array))
-        layout = place, array.dtype, array.shape, array.strides, array.flags.writeable
+        address = array.ctypes.data
+        root = root_of(array)
+        if self.to_ranks and isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
+            mapped = self._in_file(root.filename, root.mode != "r", root.offset + address - root.ctypes.data)
+        else:
+            mapped = not root.flags.owndata and self._mapped(array, address)
+        location = mapped or self._copied(*_extent(array, address, array.strides), address, array)
+        layout = location, array.dtype, array.shape, array.strides, array.flags.writeable
         if mapped and isinstance(array, np.memmap):
             return _memmap, (layout, array.filename, array.offset, array.mode)
         return _array, layout
 
-    def reduce_storage(self, storage: torch.UntypedStorage) -> tuple:
+    def reduce_storage(self, storage: Any) -> tuple:
         size = storage.nbytes()
-        if storage.device.type == "meta":
-            return functools.partial(torch.UntypedStorage, device="meta"), (size,)
-        if self.to_ranks and size and storage.device.type == "cpu" and storage.is_shared():
+        device = storage.device.type
+        if device == "meta":
+            return functools.partial(UntypedStorage, device=device), (size,)
+        if self.to_ranks and size and device == "cpu" and storage.is_shared():
             if storage.filename:
-                return _from_file, (storage.filename, size)
-            try:
-                if (fd := storage._get_shared_fd()) >= 0:  # type: ignore[attr-defined]
-                    return _from_descriptor, (self.attach(fd), size)
-            except RuntimeError:  # shared under torch's file_system strategy
-                return torch.UntypedStorage._new_shared_filename_cpu, storage._share_filename_cpu_()
+                return functools.partial(UntypedStorage.from_file, nbytes=size), (storage.filename, True)
+            return reduce_shared(storage, self.attach)
         on_cpu = storage.cpu()
-        start = on_cpu.data_ptr() if size else 0
-        place = self._copied(_View(start, start + size, start, on_cpu))
-        return _storage, (place, size, str(storage.device) if self.to_ranks else "cpu")
+        start = on_cpu.data_ptr()
+        return _storage, (self._copied(start, start + size, start, on_cpu), size, self.to_ranks and storage.device)
 
-    def _copied(self, view: _View) -> Rebuilt:
-        self._views.append(view)
-        return Rebuilt(Delivery.place, self, len(self._views) - 1)
+    def _copied(self, *fields: Any) -> Rebuilt:
+        self.ranges.append(_Range(*fields))
+        return Rebuilt(Delivery.locate, self, len(self.ranges) - 1)
 
-    def _mapped(self, value: Any, address: int, root: Any = None) -> Rebuilt | None:
-        """Its place in a file that is mapped as shared, such as a memmap's. Values that come back are copies."""
-        if not self.to_ranks:
-            return None
-        if isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
-            return self._in_file(str(root.filename), root.mode != "r", root.offset + address - root.ctypes.data)
+    def _mapped(self, value: Any, address: int) -> Any:
+        """The value's location in a file that is mapped as shared, if it has one. What comes back is always a copy."""
         for start, end, access, offset, inode, name in self._shared_mappings:
             if int(start, 16) <= address < int(end, 16):
-                if path := name if os.path.isfile(name) else _find_open_file(name, int(inode)):
-                    return self._in_file(path, access == "w", int(offset, 16) + address - int(start, 16))
+                for path in name, *Path("/proc/self/fd").iterdir():  # a file with no name may still be open
+                    if os.path.isfile(path) and os.stat(path).st_ino == int(inode) and os.path.realpath(path) == name:
+                        return self._in_file(path, access == "w", int(offset, 16) + address - int(start, 16))
                 self.unshareable.append(value)
         return None
 
     @functools.cached_property
-    def _shared_mappings(self) -> list[tuple[str, ...]]:
+    def _shared_mappings(self) -> list:
         maps = Path("/proc/self/maps")
-        return _SHARED_MAPPING.findall(os.fsdecode(maps.read_bytes())) if maps.exists() else []
+        return _SHARED_MAPPING.findall(os.fsdecode(maps.read_bytes())) if self.to_ranks and maps.exists() else []
 
-    def _in_file(self, path: str, is_writable: bool, offset: int) -> Rebuilt:
-        if (path, is_writable) not in self._files:
+    def _in_file(self, path: Any, is_writable: bool, offset: int) -> Any:
+        key = os.stat(path).st_ino, os.path.realpath(path), is_writable
+        if key not in self._files:
             with open(path, "r+b" if is_writable else "rb") as file:
-                self._files[path, is_writable] = Rebuilt(_map_file, self.attach(file.fileno()), is_writable)
-        return Rebuilt(tuple, (self._files[path, is_writable], offset, False))
+                self._files[key] = Rebuilt(_map_file, self.attach(file.fileno()), is_writable)
+        return self._files[key], offset, False
 
     def write(self, file: Any) -> None:
-        """A table of places, and then the bytes of each storage."""
-        pieces: list[tuple[int, Any]] = []  # a storage's size; and its address, or the view whose values it takes
-        places = {}
-        for group, end in self._overlapping():
-            views = [self._views[index] for index in group]
-            start = min(view.start for view in views)
-            if self._is_mostly_gaps(views, end - start):
-                for index, view in zip(group, views):
-                    places[index] = len(pieces), 0, True
-                    pieces.append((view.value.nbytes, view.value))
+        """A table of locations, and then the bytes of each storage."""
+        blocks: list = []
+        locations = {}
+        for group in self._overlapping():
+            start = min(each.start for each in group.values())
+            size = max(each.end for each in group.values()) - start
+            if self._is_mostly_gaps([each.value for each in group.values()], size):
+                for index, each in group.items():
+                    locations[index] = len(blocks), 0, True
+                    blocks.append(_without_gaps(each.value))
             else:
-                places |= {index: (len(pieces), view.address - start, False) for index, view in zip(group, views)}
-                pieces.append((end - start, start))
-        pickle.dump(([size for size, _ in pieces], places), file)
-        for size, source in pieces:
-            if isinstance(source, int):
-                file.write(_memory(source, size))
-            elif isinstance(source, np.ndarray):
-                file.write(source.tobytes())
-            else:
-                dense = source.contiguous()
-                file.write(_memory(dense.data_ptr(), size))
+                locations |= {index: (len(blocks), each.address - start, False) for index, each in group.items()}
+                blocks.append(_memory(start, size))
+        pickle.dump((list(map(len, blocks)), locations), file)
+        for block in blocks:
+            file.write(block)
 
-    def _overlapping(self) -> Iterator[tuple[list[int], int]]:
-        """The views that share memory, and where it ends; in an order that does not depend on their addresses."""
-        groups: list[list[int]] = []
-        ends: list[int] = []
-        for index, view in sorted(enumerate(self._views), key=lambda item: item[1].start):
-            if ends and view.start < ends[-1]:
-                groups[-1].append(index)
-                ends[-1] = max(ends[-1], view.end)
-            else:
-                groups.append([index])
-                ends.append(view.end)
-        return iter(sorted(zip(map(sorted, groups), ends)))
+    def _overlapping(self) -> list[dict[int, _Range]]:
+        """The groups of ranges that share memory, by index, in an order that does not depend on their addresses."""
+        groups: list[dict] = []
+        end = 0
+        for index, each in sorted(enumerate(self.ranges), key=lambda item: item[1].start):
+            if each.start >= end:
+                groups.append({})
+            groups[-1][index] = each
+            end = max(end, each.end)
+        return sorted(groups, key=min)
 
-    def _is_mostly_gaps(self, views: list[_View], size: int) -> bool:
+    def _is_mostly_gaps(self, values: list, size: int) -> bool:
         """As a column is. A tensor keeps its strides on the way out, since collectives treat strides differently."""
-        kinds = (np.ndarray,) if self.to_ranks else (np.ndarray, torch.Tensor)
-        if size <= _SMALL or (self.to_ranks and len(views) > 1):
+        kinds = np.ndarray if self.to_ranks else (np.ndarray, Tensor)
+        if size <= _SMALL or (self.to_ranks and len(values) > 1):
             return False
-        return all(isinstance(view.value, kinds) for view in views) and size > 2 * sum(v.value.nbytes for v in views)
+        return all(isinstance(value, kinds) for value in values) and size > 2 * sum(value.nbytes for value in values)
 
 
 class Delivery:
-    """A cargo that has arrived."""
+    """Attachments that have arrived."""
 
     def __init__(self, file: Any, fds: list[int]) -> None:
         self.fds = fds
-        sizes, self._places = pickle.load(file)
-        self.storages = [torch.UntypedStorage(size) for size in sizes]
-        for storage in self.storages:
-            file.readinto(memory_of(storage))
+        sizes, self._locations = pickle.load(file)
+        self._storages = list(map(UntypedStorage, sizes))
+        for storage in self._storages:
+            file.readinto(_memory(storage.data_ptr(), storage.nbytes()))
 
-    def place(self, index: int) -> Place:
-        number, offset, is_compact = self._places[index]
-        return self.storages[number], offset, is_compact
-
-
-def delivery() -> Delivery:
-    """Stands in a pickle for its cargo. The unpickler supplies its own in place of this function."""
-    raise pickle.UnpicklingError("This pickle can only be loaded as part of its parcel.")
+    def locate(self, index: int) -> Location:
+        number, offset, is_compact = self._locations[index]
+        return self._storages[number], offset, is_compact
 
 
-class _Attached(NamedTuple):
-    """A parcel's n-th descriptor, in the form that multiprocessing expects."""
+class _Descriptor(NamedTuple):
+    """One of a payload's descriptors, in the form that multiprocessing expects."""
 
-    cargo: Any
+    owner: Any  # the Attachments, which arrive as a Delivery
     number: int
 
     def detach(self) -> int:
-        return os.dup(self.cargo.fds[self.number])
+        return os.dup(self.owner.fds[self.number])
 
 
-class Reader(io.RawIOBase):
-    """Leaves the file's offset alone, as every rank reads it. An only reader frees the file's memory as it goes."""
-
-    is_only_reader = False
-
-    def __init__(self, fd: int) -> None:
-        self._fd, self._position, self._freed = fd, 0, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self._fd, [memoryview(buffer)[:_CHUNK]], self._position)
-        self._position += count
-        if self.is_only_reader and hasattr(mmap, "MADV_REMOVE") and self._position - self._freed >= _CHUNK:
-            with contextlib.suppress(OSError), mmap.mmap(self._fd, _CHUNK, offset=self._freed) as done:
-                done.madvise(mmap.MADV_REMOVE)
-            self._freed += _CHUNK
-        return count
+def root_of(array: Any) -> Any:
+    """The array of which this one is a view."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
-def _extent(address: int, shape: Any, strides: Any, value: Any) -> tuple[int, int]:
-    reaches = [(count - 1) * step for count, step in zip(shape, strides)]
-    backwards = sum(reach for reach in reaches if reach < 0)
+def _extent(value: Any, address: int, strides: Any) -> tuple[int, int]:
+    """The first address that the value covers, and the one after its last. An array's strides may be negative."""
+    reaches = [(count - 1) * step for count, step in zip(value.shape, strides)]
+    backwards = sum(min(reach, 0) for reach in reaches)
     return address + backwards, address + sum(reaches) - backwards + value.itemsize
 
 
 def _memory(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address) if size else (ctypes.c_char * 0)()
+    return (ctypes.c_char * size).from_address(address) if size else bytearray()
 
 
-def memory_of(storage: torch.UntypedStorage) -> Any:
-    memory = _memory(storage.data_ptr(), storage.nbytes())
-    memory.owner = storage
-    return memory
+def _without_gaps(value: Any) -> bytes:
+    if isinstance(value, Tensor):
+        value = value.contiguous()
+        return bytes(_memory(value.data_ptr(), value.nbytes))
+    return value.tobytes()
 
 
-def _find_open_file(name: str, inode: int) -> str | None:
-    for path in glob.glob("/proc/self/fd/*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(path) == name and os.stat(path).st_ino == inode and os.path.isfile(path):
-                return path
-    return None
+# On arrival
 
 
-def _tensor(place: Place, dtype: torch.dtype, shape: tuple, strides: tuple) -> torch.Tensor:
-    storage, offset, is_compact = place
+def _tensor(location: Location, dtype: torch.dtype, shape: tuple, strides: tuple) -> Tensor:
+    storage, offset, is_compact = location
     if misalignment := offset % dtype.itemsize:
         storage = storage[misalignment:]
-    empty = torch.empty(0, dtype=dtype, device="cpu")
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
     return empty.set_(storage, offset // dtype.itemsize, shape, () if is_compact else strides)
 
 
-def _array(place: Place, dtype: np.dtype, shape: tuple, strides: tuple, is_writable: bool) -> np.ndarray:
-    storage, offset, is_compact = place
+def _array(location: Location, dtype: Any, shape: tuple, strides: tuple, is_writable: bool) -> np.ndarray:
+    storage, offset, is_compact = location
     memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     array = np.ndarray(shape, dtype, memory, offset, None if is_compact else strides)
     array.flags.writeable = is_writable
     return array
 
 
-def _memmap(layout: tuple, filename: Any, offset: int, mode: Any) -> np.ndarray:
+def _memmap(layout: tuple, filename: Any, offset: int, mode: str) -> np.ndarray:
     array = _array(*layout).view(np.memmap)
-    vars(array).update(_mmap=layout[0][0].mapping, filename=filename, offset=offset, mode=mode)
+    storage = layout[0][0]
+    vars(array).update(_mmap=storage.mapping, filename=filename, offset=offset, mode=mode)
     return array
 
 
-def _storage(place: Place, size: int, device: str) -> Any:
-    storage, offset, _ = place
-    storage = storage if storage.nbytes() == size else storage[offset : offset + size]
-    return storage if device == "cpu" else storage.to(device=torch.device(device))
+def _storage(location: Location, size: int, device: Any) -> Any:
+    storage, offset, _ = location
+    if storage.nbytes() != size:
+        storage = storage[offset : offset + size]
+    return storage.to(device=device) if device else storage
 
 
-def _map_file(attached: _Attached, is_writable: bool) -> torch.UntypedStorage:
-    with open(attached.detach(), "rb") as file, warnings.catch_warnings(action="ignore"):  # "not writable"
+def _map_file(descriptor: _Descriptor, is_writable: bool) -> UntypedStorage:
+    with open(descriptor.detach(), "rb") as file, warnings.catch_warnings(action="ignore"):  # "not writable"
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if is_writable else mmap.ACCESS_READ)
         storage = torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
     storage.mapping = mapping  # type: ignore[attr-defined]
     return storage
-
-
-def _from_file(filename: str, size: int) -> Any:
-    return torch.UntypedStorage.from_file(filename, shared=True, nbytes=size)
-
-
-def _from_descriptor(attached: _Attached, size: int) -> torch.UntypedStorage:
-    return map_shared(attached.detach(), size)
-
-
-def map_shared(fd: int, size: int) -> torch.UntypedStorage:
-    """A shared storage over an open file. Closes the descriptor: torch keeps a duplicate."""
-    try:
-        return torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
-    finally:
-        os.close(fd)
-
-
-def reduce_typed(storage: torch.TypedStorage) -> tuple:
-    return typed, (storage._untyped_storage, storage.dtype)
-
-
-def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def reduce_untyped(storage: torch.UntypedStorage, *_: object) -> tuple:
-    """For a pickle with no cargo: a copy on the CPU."""
-    return _from_bytes, (pickle.PickleBuffer(memory_of(storage.cpu())),)
-
-
-def _from_bytes(data: bytearray) -> torch.UntypedStorage:
-    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage() if data else torch.UntypedStorage()

@@ -1,13 +1,20 @@
 """Saved results: a zip file of one JSON document and NumPy arrays. Nothing in it is code, and nothing is unpickled.
 
 In the JSON, lists and scalars stand for themselves, and everything else is `{"type": ..., "parts": [...]}`.
+
+    value --> _take_apart --> a type's name and its parts, each encoded in turn --> labkit.json, 0.npy, 1.npy...
+    value <-- _decode <-------------------------------------------------------------+
+
+Version 2 only added types and fields, so one decoder reads both. Version 1 had None in the place of what it
+could not keep, and listed those under "left_out".
 """
 
+import collections
+import functools
 import json
 import os
-import secrets
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +22,33 @@ import numpy as np
 import torch
 from torch import nn
 
+from labkit.common.files import write_atomically
 from labkit.common.notices import warn
+from labkit.common.tensors import is_dense
 from labkit.common.words import listed
 from labkit.watch.findings import Finding
 from labkit.watch.record import Record
 
-VERSION = 1
+VERSION = 2
 _DOCUMENT = "labkit.json"
+_DEEPEST = 100
+_DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
+_named_tuple = functools.cache(functools.partial(collections.namedtuple, rename=True))
 
 
 class SavedModel(nn.Module):
     """A model's weights without its code."""
 
-    def __init__(self, name: str, state: dict[str, Any], parameter_names: list[str]) -> None:
+    def __init__(self, name: str, state: dict, parameter_names: list[str]) -> None:
         super().__init__()
-        self._name, self._state, self._parameter_names = name, state, parameter_names
+        self._name = name
+        self._state = state
+        self._parameter_names = parameter_names
 
-    def state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self, *_: Any, **__: Any) -> dict:  # type: ignore[override]
         return dict(self._state)
 
-    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
+    def named_parameters(self, *_: Any, **__: Any) -> Any:
         return ((name, self._state[name]) for name in self._parameter_names if name in self._state)
 
     def extra_repr(self) -> str:
@@ -47,121 +61,126 @@ class SavedModel(nn.Module):
         )
 
 
-def write(path: str | os.PathLike, kind: str, data: dict[str, Any]) -> None:
-    """An earlier file stays as it was until the new one is whole."""
+def write(path: str | os.PathLike, kind: str, data: dict) -> None:
+    """Keep all of `data`, or raise before anything is written. An earlier file stays until the new one is whole."""
     path = Path(path).expanduser().resolve()
     if path.is_dir() or not path.parent.is_dir():
         problem = IsADirectoryError if path.is_dir() else FileNotFoundError
         raise problem(f"Cannot save to {path}. Give the name of a file, in a folder that exists.")
-    encoder, draft = _Encoder(), path.with_name(f".labkit-{secrets.token_hex(8)}")
-    encoded = {name: encoder.encode(value, name) for name, value in data.items()}
-    try:
-        with open(draft, "xb") as file:
-            with zipfile.ZipFile(file, "w") as zipped:
-                document = {"version": VERSION, "kind": kind, "left_out": encoder.left_out, "data": encoded}
-                zipped.writestr(_DOCUMENT, json.dumps(document), zipfile.ZIP_DEFLATED)
-                for index, array in enumerate(encoder.arrays):
-                    with zipped.open(f"{index}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    _say_what_is_left_out(path, encoder.left_out)
+    arrays: list = []
+    encoded = {name: _encode(value, name, arrays) for name, value in data.items()}
+    document = json.dumps({"version": VERSION, "kind": kind, "data": encoded})
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as zipped:
+        zipped.writestr(_DOCUMENT, document, zipfile.ZIP_DEFLATED)
+        for index, array in enumerate(arrays):
+            with zipped.open(f"{index}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
-def read(path: Path, makers: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Any:
-    """`makers` has a function for each kind of file."""
+def read(path: Path, makers: Mapping) -> Any:
+    """`makers` has a function for each kind of file, which is given the data that was written."""
     with open(path, "rb") as file:
         try:
             zipped = zipfile.ZipFile(file)
             document = json.loads(zipped.read(_DOCUMENT))
-            if (version := document["version"]) <= VERSION:
+            version = document["version"]
+            if version <= VERSION:
                 data = {name: _decode(value, zipped) for name, value in document["data"].items()}
-                loaded, left_out = makers[document["kind"]](data), list(document["left_out"])
+                loaded = makers[document["kind"]](data)
         except Exception as error:  # whatever is wrong with the file, the remedy is the same
             raise ValueError(
-                f"{path} is cut short or damaged, or was not written by labkit's save ({type(error).__name__}: "
-                f"{error}). Save or copy it again."
+                f"{path} is cut short or damaged, or was not written by labkit's save ({error!r}). "
+                "Save or copy it again."
             ) from None
     if version > VERSION:
         raise ValueError(f"{path} is in a newer format ({version}) than this labkit reads ({VERSION}). Upgrade labkit.")
-    _say_what_is_left_out(path, left_out)
+    if left_out := document.get("left_out"):
+        warn(f"{path.name} was saved without {listed(left_out)}, so None stands in their place.")
     return loaded
 
 
-def _say_what_is_left_out(path: Path, left_out: list[str]) -> None:
-    if left_out:
-        words = f"{path.name} holds only data, so None stands in for {listed(left_out)}"
-        warn(f"{words}. Real numbers, text, tensors, tables, lists and dicts are kept.")
+def _encode(value: Any, where: str, arrays: list, outer: tuple = ()) -> Any:
+    """`where` names the value for the user, and `outer` has the ids of the values that it is inside."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcU":
+        value = value.item()
+    if value is None or isinstance(value, (int, float, str)):
+        return value
 
+    def inner(part: Any, step: str = "") -> Any:
+        return _encode(part, where + step, arrays, (*outer, id(value)))
 
-class _Encoder:
-    def __init__(self) -> None:
-        self.arrays: list[np.ndarray] = []
-        self.left_out: list[str] = []
-        self._inside: set[int] = set()
-
-    def encode(self, value: Any, where: str) -> Any:
-        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-            value = value.item()
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if id(value) not in self._inside and len(self._inside) < 100:
-            self._inside.add(id(value))
-            try:
-                if (encoded := self._encode(value, where)) is not None:
-                    return encoded
-            finally:
-                self._inside.remove(id(value))
-        self.left_out.append(f"{where} ({type(value).__name__})")
-        return None
-
-    def _encode(self, value: Any, where: str) -> Any:
+    problem = "it holds itself, or is nested too deeply"
+    if id(value) not in outer and len(outer) < _DEEPEST:
         if isinstance(value, list):
-            return [self.encode(item, f"{where}[{index}]") for index, item in enumerate(value)]
+            return [inner(item, f"[{index}]") for index, item in enumerate(value)]
         if isinstance(value, Mapping):
-            pairs = [[self.encode(key, where), self.encode(item, f"{where}[{key!r}]")] for key, item in value.items()]
+            pairs = [[inner(key, f"'s key {key!r}"), inner(item, f"[{key!r}]")] for key, item in value.items()]
             return {"type": "dict", "parts": pairs}
         if isinstance(value, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
-            self.arrays.append(value)
-            return {"type": "array", "parts": [len(self.arrays) - 1]}
+            arrays.append(value)
+            return {"type": "array", "parts": [len(arrays) - 1]}
         if taken_apart := _take_apart(value):
-            return {"type": taken_apart[0], "parts": self._encode(list(taken_apart[1:]), where)}
-        return None
+            kind, *parts = taken_apart
+            return {"type": kind, "parts": inner(parts) if isinstance(value, tuple) else list(map(inner, parts))}
+        problem = (
+            "a saved file holds only numbers, text, tensors, arrays, tables, models' weights and containers of them"
+        )
+    raise TypeError(
+        f"Cannot save {where} ({type(value).__name__}): {problem}. Nothing was written. Convert it, or leave it out: "
+        "delete it or set it to None, and save again."
+    )
 
 
 def _take_apart(value: Any) -> tuple | None:
     """The name of a type in `_decode`, and what makes the value again."""
     import pandas as pd
 
+    name = type(value).__name__
     match value:
-        case tuple() | set():
-            return "tuple" if isinstance(value, tuple) else "set", *value
+        case tuple():
+            fields = getattr(value, "__match_args__", ())  # torch's named results have these, and no `_fields`
+            return ("named", *value, name, fields) if 0 < len(fields) == len(value) else ("tuple", *value)
+        case set():
+            return "set", *value
+        case complex() | Path() | torch.device() | pd.Timestamp() if name in (
+            "complex",
+            "PosixPath",
+            "device",
+            "Timestamp",
+        ):
+            return "text", name, str(value)
+        case torch.dtype():
+            return "dtype", str(value).removeprefix("torch.")
         case bytes():
             return "bytes", np.frombuffer(value, np.uint8)
         case torch.Tensor(layout=torch.sparse_coo):
             return "sparse", value.coalesce().indices(), value.coalesce().values(), list(value.shape)
-        case torch.Tensor(layout=torch.strided, is_meta=False, is_quantized=False, is_nested=False):
+        case torch.Tensor(is_quantized=False, is_nested=False) if is_dense(value):
             flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
             flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-            return "tensor", flat.view(torch.uint8).numpy(), str(value.dtype).removeprefix("torch."), list(value.shape)
+            return "tensor", flat.view(torch.uint8).numpy(), value.dtype, list(value.shape)
         case nn.Module():
-            name = value._name if isinstance(value, SavedModel) else type(value).__name__
+            name = value._name if isinstance(value, SavedModel) else name
             return "model", name, value.state_dict(), [name for name, _ in value.named_parameters()]
+        case pd.DataFrame() | pd.Series() if value.attrs:
+            return "attrs", type(value)(value), value.attrs  # the constructor leaves them out
         case pd.DataFrame():
             return "table", value.index, value.columns, *(column.array for _, column in value.items())
         case pd.Series():
             return "series", value.array, value.index, value.name
         case pd.Index():
             return "index", list(value.names), *(value.get_level_values(level).array for level in range(value.nlevels))
+        case pd.Categorical():
+            return "categorical", value.codes, value.categories, value.ordered
+        case pd.Interval():
+            return "interval", value.left, value.right, value.closed
         case pd.api.extensions.ExtensionArray():
-            if (plain := value.to_numpy()).dtype.kind in "biufcmM" and str(plain.dtype) == str(value.dtype):
-                return "column", plain, str(value.dtype)
-            return "column", [None if item is pd.NA else item for item in value.tolist()], str(value.dtype)
+            items = value.to_numpy()
+            if items.dtype.hasobject or str(items.dtype) != str(value.dtype):
+                items = [None if item is pd.NA or item is pd.NaT else item for item in value.tolist()]
+            return "column", items, str(value.dtype)
         case Finding():
-            return "finding", value._to_data()
+            return "finding", value.to_json_data()
         case Record():
             return "record", *value.to_data()
     return None
@@ -177,8 +196,18 @@ def _decode(value: Any, zipped: zipfile.ZipFile) -> Any:
     match value["type"], *_decode(value["parts"], zipped):
         case "dict", *pairs:
             return dict(pairs)
-        case "tuple" | "set" as kind, *items:
-            return tuple(items) if kind == "tuple" else set(items)
+        case "tuple", *items:
+            return tuple(items)
+        case "named", *items, name, fields:
+            return _named_tuple(name, fields)(*items)
+        case "set", *items:
+            return set(items)
+        case "text", name, text:
+            return {"complex": complex, "PosixPath": Path, "device": torch.device, "Timestamp": pd.Timestamp}[name](
+                text
+            )
+        case "dtype", name:
+            return _DTYPES[name]
         case "array", index:
             with zipped.open(f"{index}.npy") as member:
                 return np.lib.format.read_array(member, allow_pickle=False)
@@ -186,23 +215,31 @@ def _decode(value: Any, zipped: zipfile.ZipFile) -> Any:
             return array.tobytes()
         case "sparse", indices, values, shape:
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
-        case "tensor", array, name, shape if isinstance(dtype := vars(torch)[name], torch.dtype):
+        case "tensor", array, dtype, shape:
+            dtype = _DTYPES.get(dtype, dtype)  # version 1 has its name
             return torch.from_numpy(array).view(dtype).view(shape) if array.size else torch.empty(shape, dtype=dtype)
         case "model", *parts:
             return SavedModel(*parts)
         case "table", index, names, *columns:
             table = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(len(index)))
             return table.set_axis(index).set_axis(names, axis=1)
+        case "attrs", table, attrs:
+            table.attrs = attrs
+            return table
         case "series", column, index, name:
             return column.set_axis(index).rename(name)
         case "index", [name], column:
             return pd.Index(column).set_names([name])
         case "index", names, *columns:
             return pd.MultiIndex.from_arrays(columns, names=names)
+        case "categorical", codes, categories, is_ordered:
+            return pd.Series(pd.Categorical.from_codes(codes, categories, is_ordered))
+        case "interval", *parts:
+            return pd.Interval(*parts)
         case "column", items, dtype:
             return pd.Series(items, dtype=dtype)
         case "finding", data:
-            return Finding._from_data(data)
+            return Finding.from_json_data(data)
         case "record", data, arrays:
             return Record.from_data(data, arrays)
     raise ValueError(f"it holds an unknown {value['type']!r}")

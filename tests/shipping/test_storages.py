@@ -20,7 +20,7 @@ from torch import nn
 
 import labkit
 from labkit import shipping
-from labkit.shipping import storages
+from labkit.shipping import payloads
 
 ship_by_value(__name__)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and Linux's anonymous files")
@@ -136,19 +136,19 @@ def test_a_column_comes_back_alone_and_goes_out_with_its_strides():
 
 @linux_only
 @pytest.mark.parametrize("make", [torch.ones, np.ones, bytes], ids=["tensor", "array", "bytes"])
-def test_a_large_value_is_never_in_the_parcel_and_in_the_caller_at_once(monkeypatch, make):
+def test_a_large_value_is_never_in_the_payload_and_in_the_caller_at_once(monkeypatch, make):
     """With the rank's own, that makes two copies."""
     value = make(1 << 27 if make is bytes else 1 << 24)
     size, process, used = getattr(value, "nbytes", 1 << 27), psutil.Process(), []
-    before, read = process.memory_info().rss, storages.Reader.readinto
-    parcel = shipping.pack_value(value)
+    before, read = process.memory_info().rss, payloads._Reader.readinto
+    payload = shipping.pack_value(value)
 
     def measured(reader, buffer):
-        used.append(process.memory_info().rss - before + sum(os.fstat(fd).st_blocks * 512 for fd in parcel))
+        used.append(process.memory_info().rss - before + sum(os.fstat(fd).st_blocks * 512 for fd in payload))
         return read(reader, buffer)
 
-    monkeypatch.setattr(storages.Reader, "readinto", measured)
-    (back,), _ = shipping.unpack_values({0: parcel})
+    monkeypatch.setattr(payloads._Reader, "readinto", measured)
+    (back,), _ = shipping.unpack_values({0: payload})
     assert len(back) == len(value) and back[-1] == value[-1]
     assert 0.9 * size < max(*used, process.memory_info().rss - before) < 1.2 * size
 

@@ -1,7 +1,10 @@
+import collections
+import dataclasses
 import io
 import json
 import math
 import pickle
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -106,18 +109,63 @@ def test_tensors_and_tables(tmp_path):
         pd.testing.assert_frame_equal(there_and_back(table, tmp_path), table)
 
 
-def test_what_cannot_be_saved_is_named_when_saving_and_when_loading(tmp_path):
-    loop = [1]
-    loop.append(loop)
-    with pytest.warns(RuntimeWarning, match=r"value\['f'\] \(builtin.* and value\['loop'\]\[1\]") as caught:
-        assert there_and_back({"f": len, "loop": loop}, tmp_path) == {"f": None, "loop": [1, None]}
-    assert len(caught) == 2
+def test_keys_fields_and_categories(tmp_path):
+    keys = {torch.float32: 0.9, torch.float16: 0.8, torch.device("cpu"): 1j, Path("a/b"): None, (1, "a"): 2, None: 3}
+    assert list(there_and_back(keys, tmp_path).items()) == list(keys.items())
+
+    Score = collections.namedtuple("Score", "loss top")
+    score = there_and_back(Score(0.5, torch.tensor([1.0, 3.0]).topk(1)), tmp_path)
+    assert (type(score).__name__, score.loss, score.top.values.item(), score.top.indices.item()) == ("Score", 0.5, 3, 1)
+
+    levels = pd.Categorical(["lo", None, "hi"], ["lo", "mid", "hi"], ordered=True)
+    when = pd.to_datetime(["2026-01-01", None, "2026-07-01"]).tz_localize("Europe/Paris")
+    table = pd.DataFrame({"level": levels, "bin": pd.cut([1, 5, 9], [0, 2, 6, 10, 20]), "when": when})
+    table.attrs["unit"] = "seconds"
+    for each in (table, table.set_index("level"), table.set_index(["bin", "level"])):
+        pd.testing.assert_frame_equal(back := there_and_back(each, tmp_path), each)
+        assert back.attrs == table.attrs
+    pd.testing.assert_series_equal(there_and_back(table["level"], tmp_path), table["level"])
+
+
+LOOP = [1]
+LOOP.append(LOOP)
+
+
+@pytest.mark.parametrize(
+    "value, name",
+    [
+        ({"f": len}, "value['f'] (builtin_function_or_method)"),
+        ((1, [dataclasses.make_dataclass("Config", [])()]), "value[1][0] (Config)"),
+        ({int: 1, str: 2}, "value's key <class 'int'> (type)"),
+        ({"loop": LOOP}, "value['loop'][1] (list): it holds itself"),
+        ([torch.ones(1, device="meta")], "value[0] (Tensor)"),
+        (np.ma.masked_equal([1, 2], 1), "value (MaskedArray)"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_before_anything_is_written(tmp_path, value, name):
+    with pytest.raises(TypeError, match=f"Cannot save {re.escape(name)}.*leave it out"):
+        there_and_back(value, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_what_a_file_of_the_first_format_left_out_is_named(tmp_path):
+    with zipfile.ZipFile(SAMPLE) as sample:
+        document = json.loads(sample.read("labkit.json")) | {"left_out": ["values[0] (function)"]}
+    (tmp_path / "file").write_bytes(rewritten("labkit.json", json.dumps(document)))
+    with pytest.warns(RuntimeWarning, match=r"saved without values\[0\] \(function\)"):
+        labkit.load(tmp_path / "file")
+
+
+def test_saving_over_a_file_keeps_its_permissions(tmp_path):
+    there_and_back(1, tmp_path)
+    (tmp_path / "value").chmod(0o600)
+    assert there_and_back(2, tmp_path) == 2 and (tmp_path / "value").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     there_and_back(1, tmp_path)
     before = (tmp_path / "value").read_bytes()
-    monkeypatch.setattr(np.lib.format, "write_array", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(np, "save", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         there_and_back(np.ones(2), tmp_path)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
@@ -149,7 +197,7 @@ def test_files_that_are_refused(tmp_path):
         with pytest.raises(ValueError, match="cut short or damaged, or was not written by labkit"):
             labkit.load(tmp_path / "file")
     assert not (tmp_path / "ran").exists()
-    (tmp_path / "file").write_bytes(rewritten("labkit.json", json.dumps({"version": 2})))
+    (tmp_path / "file").write_bytes(rewritten("labkit.json", json.dumps({"version": archive.VERSION + 1})))
     with pytest.raises(ValueError, match="newer format"):
         labkit.load(tmp_path / "file")
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import labkit
-from labkit.world.table import anonymous_file
+from labkit.common.files import anonymous_file
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's anonymous files")
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 import importlib
 import multiprocessing
-import os
 import sys
 import threading
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +18,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
-from labkit.shipping import parcels
 
 ship_by_value(__name__)
 SHARED, PRIVATE = torch.zeros(2).share_memory_(), torch.zeros(2)
@@ -162,6 +163,13 @@ def test_a_lock_of_the_fork_context_says_how_to_make_one_that_travels():
         labkit.run(lambda: lock)
 
 
+GUARDS = [threading.Lock()]
+
+
+def guarded():
+    return GUARDS
+
+
 def test_what_cannot_be_pickled_is_named():
     model = nn.Linear(1, 1)
     model.stream = (item for item in range(3))
@@ -169,6 +177,12 @@ def test_what_cannot_be_pickled_is_named():
         labkit.run(lambda config: None, {"model": model})
     with pytest.raises(TypeError, match=r"argument 'config' > \['model'\] > \.stream \(generator\)"):
         labkit.spawn(lambda rank, config: None, ({"model": model},))
+    with pytest.raises(TypeError, match=r"global 'GUARDS' > \[0\] \(lock\).*inside the function"):
+        labkit.run(lambda: guarded())
+    with pytest.raises(TypeError, match=r"variable 'script' \(RecursiveScriptModule\)|variable 'script' > "):
+        with warnings.catch_warnings(action="ignore"):
+            script = torch.jit.script(nn.Identity())
+        labkit.run(lambda: script)
     finding = diagnose("error", lambda: {"log": threading.Lock()})
     assert "the returned value > ['log'] (lock)" in finding.summary
 
@@ -193,33 +207,29 @@ def test_a_module_that_the_ranks_cannot_import_travels_whole(module, monkeypatch
     assert module.TOTAL.tolist() == [1, 1]
 
 
-def fit(rank, model, data, give_back=False):
+def fit(rank, held, data):
+    model = held["models"][0]
     model(data).sum().backward()
-    model.weight.data -= model.weight.grad
-    return model.state_dict() if give_back and rank == 0 else 0.5
-
-
-def test_spawn_warns_when_the_ranks_work_is_lost():
-    with pytest.warns(RuntimeWarning, match=r"copies of argument 'model' > \.weight, and .*share_memory") as caught:
-        labkit.spawn(fit, (nn.Linear(2, 1), torch.ones(2)))
-    assert len(caught) == 1
+    if rank == 0:
+        model.weight.data -= model.weight.grad
+        PRIVATE.add_(1)
 
 
 @pytest.mark.filterwarnings("error:labkit")
-def test_spawn_is_quiet_when_nothing_is_lost():
+def test_spawn_shares_the_tensors_in_its_arguments_and_nothing_else():
     model, data = nn.Linear(2, 1), torch.ones(2)
+    model(data).sum().backward()
     before = model.weight.clone()
-    assert torch.equal(labkit.spawn(fit, (model, data, True)).values[0]["weight"], before - 1)
-    labkit.spawn(lambda rank, model: model(data).sum().backward(), (model,))
-    labkit.spawn(fit, (model.share_memory(), data), nprocs=1)
-    assert torch.equal(model.weight, before - 1)
+    labkit.spawn(fit, ({"models": [model]}, data))
+    assert torch.equal(model.weight, before - 2) and data.is_shared()
+    assert model.weight.grad.tolist() == [[1, 1]] and not PRIVATE.any()
 
 
-def test_two_ranks_that_sign_for_a_parcel_at_the_same_moment_are_both_counted():
-    with parcels.packed(int, (), range(2)) as by_rank:
-        file = by_rank[0][0]
-        position = os.lseek(file, 0, os.SEEK_CUR)
-        for _ in by_rank:
-            os.lseek(file, position, os.SEEK_SET)  # each has read the position before the other moves it
-            os.write(file, parcels._RECEIPT)
-        assert parcels._has_arrived(by_rank[0], 2)
+def test_spawn_shares_what_a_partial_holds_and_leaves_a_memmap_in_its_file(tmp_path):
+    def mark(counts, rank, mapped, _sparse, _empty):
+        counts[rank] = mapped[rank] = 1
+
+    counts, mapped = torch.zeros(2), np.memmap(tmp_path / "rows", "float32", "w+", shape=2)
+    labkit.spawn(functools.partial(mark, counts), (torch.from_numpy(mapped), torch.eye(2).to_sparse(), torch.empty(0)))
+    assert counts.tolist() == [1, 1]
+    assert mapped.tolist() == [1, 1] or sys.platform != "linux"
