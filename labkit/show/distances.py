@@ -23,7 +23,11 @@ def draw(gradients: list[float], weights: list[float], allowed: list[float], fir
     if first:
         axes.axvline(first, color=RED, linestyle=":", label="first difference")
     titles = {"equal": "The ranks stay with one process", "unknown": "Unknown whether the ranks equal one process"}
-    title = f"The ranks leave one process at step {first}" if first else titles.get(verdict, "The steps agree, and a check has failed")
+    title = (
+        f"The ranks leave one process at step {first}"
+        if first
+        else titles.get(verdict, "The steps agree, and a check has failed")
+    )
     tidy(axes, title, xlabel="optimizer step", ylabel="relative distance from one process", ylim=(floor / 2, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)

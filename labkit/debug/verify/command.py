@@ -26,6 +26,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _verify(flags: argparse.Namespace) -> int:
+    flags.watch = True  # the ledger knows the models
     if flags.threads is None:  # four processes compute at once
         flags.threads = 1
     together, alone = read_flags(flags), read_flags(flags, ranks=1)

@@ -14,13 +14,13 @@ FIRST_WEIGHTS = (
     "Different first weights. Build the model from one seed on every rank, or broadcast rank 0's weights before the "
     "first step, as DDP does."
 )
-SUM = (
+_SUM = (
     "The gradient is {} times too large: a sum in place of a mean. Divide by the world size after all_reduce. Adam "
-    "hides this in the weights, but clipping, weight decay and SGD do not."
+    "hides this in the weights, and so does clipping while it is active, but weight decay and SGD do not."
 )
-DIVIDED_TWICE = (
+_DIVIDED_TWICE = (
     "The gradient is {} times too small. Either it is divided by the world size twice (DDP divides by itself), or the "
-    "loss is a sum over rows and the ranks take a mean."
+    "loss is a sum over rows, perhaps over a fixed batch size, and the ranks take a mean."
 )
 ONE_RANK = "The step used one rank's gradient only, that of {}. Average with all_reduce; broadcast copies just one."
 _SAME_SHARD = "Every rank computed the same gradient, as when every rank took the same shard. Index it by the rank."
@@ -135,13 +135,16 @@ def cause(names: list[str], ranks: list[Step], expected: np.ndarray | None = Non
     if expected is None or expected.shape != applied[0].shape:
         return ""
     scale = factor(applied[0], expected)
-    if is_near(scale, len(ranks)):
-        return SUM.format(len(ranks))
-    if is_near(scale, 1 / len(ranks)):
-        return DIVIDED_TWICE.format(len(ranks))
     if scale and not is_near(scale, 1):
-        return _SCALED.format(scale)
+        return wrong_scale(scale, len(ranks)) or _SCALED.format(scale)
     return _weighting(applied[0], own, expected) if has_own else ""
+
+
+def wrong_scale(scale: float, ranks: int) -> str:
+    """The cause of a gradient that is this many times one process's, if the world size accounts for it."""
+    if is_near(scale, ranks):
+        return _SUM.format(ranks)
+    return _DIVIDED_TWICE.format(ranks) if is_near(scale, 1 / ranks) else ""
 
 
 def _weighting(applied: np.ndarray, own: np.ndarray, expected: np.ndarray) -> str:

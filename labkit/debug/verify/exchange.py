@@ -49,6 +49,7 @@ class Step:
     # By quantity: the tensors at the "start" and "after" the step; the "update" between those; the "change" from the
     # start before to this one; the "gradient" that was applied; and the process's "own", from backward.
     sketches: dict[str, Sketches] = field(default_factory=lambda: defaultdict(dict))
+    unclipped: float = 0.0  # the norm of the gradient, if clip_grad_norm_ was called
     shapes: dict[str, tuple] = field(default_factory=dict)
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # the optimizer's, for each parameter
     inputs: dict[tuple, np.ndarray] = field(default_factory=dict)  # totals of what the models were called with
@@ -75,11 +76,12 @@ class Exchange:
 
     def wait(self, is_ready: Callable[[], object], patience: float = math.inf) -> bool:
         """Whether it got ready before the patience ran out or the exchange was closed."""
-        deadline = time.monotonic() + patience
+        start = time.monotonic()
         while not is_ready():
-            if self.has(CLOSED) or time.monotonic() > deadline:
+            waited = time.monotonic() - start
+            if self.has(CLOSED) or waited > patience:
                 return False
-            time.sleep(0.002)
+            time.sleep(min(0.002 + waited / 20, 0.05))
         return True
 
     def steps_of_ranks(self, number: int) -> list[Step]:

@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from labkit.common.patches import on_import, wrap
+from labkit.common.patches import on_import, replace, wrap
 from labkit.debug.verify import torch_internals
 
 
@@ -67,7 +67,7 @@ class Diversion:
                 self._divert(os, name, *uses)
         wrap(os, "open", self._os_open)
         wrap(io, "open", self._open)
-        wrap(builtins, "open", self._open)
+        replace(builtins, "open", lambda _: io.open)
         wrap(tempfile, "mkdtemp", self._mkdtemp)
         self._divert(*torch_internals.SAVE, Use.OVERWRITE)
         self._divert(torch, "load", Use.READ)

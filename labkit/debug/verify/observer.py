@@ -11,7 +11,6 @@
 import contextlib
 import contextvars
 import functools
-import gc
 import numbers
 import random
 import re
@@ -30,8 +29,9 @@ from labkit.common.frames import users_place
 from labkit.common.patches import wrap
 from labkit.common.tensors import fingerprint, is_dense, leaves, plain, tensors_in
 from labkit.debug.verify.exchange import Plan, Sketches, Step
-from labkit.debug.verify.sketches import sketch
+from labkit.debug.verify.sketches import sketch, whole
 from labkit.debug.verify.steady import hold_steady
+from labkit.watch.recorder import current_recorder
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_\w+_module)\.")  # which one process may do without
 _is_inside = contextvars.ContextVar("is_inside", default=False)  # of a module or a loader
@@ -59,6 +59,7 @@ class Observer:
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
         wrap(torch.autograd, "backward", self._backward)
+        wrap(nn.utils, "clip_grad_norm_", self._clip)
         steps.subscribe(self._before_step, self._after_step)
 
     def share_weights(self, model: int, tensors: dict[str, torch.Tensor]) -> None:
@@ -81,15 +82,15 @@ class Observer:
     def _identify(self, parameter: torch.Tensor) -> tuple[str, int | None]:
         """Its name, and the number of the outermost module that holds it."""
         if id(parameter) not in self._known:
-            holders = [module for module in _live_modules() if any(own is parameter for own in _parameters(module))]
             model = None
-            if holders:
-                outermost = max(holders, key=lambda module: len(list(_parameters(module))))
-                if outermost not in self.models:
-                    self.models.append(outermost)
-                model = self.models.index(outermost)
-                for name, value in self.tensors_of(model).items():
-                    self._learn(value, name, model)
+            for module in _models():
+                if any(own is parameter for own in _parameters(module)):
+                    if module not in self.models:
+                        self.models.append(module)
+                    model = self.models.index(module)
+                    for name, value in self.tensors_of(model).items():
+                        self._learn(value, name, model)
+                    break
             self._learn(parameter, f"parameter {len(self._known)}", model)
         return self._known[id(parameter)][:2]
 
@@ -155,6 +156,11 @@ class Observer:
             with contextlib.suppress(RuntimeError):  # under vmap
                 is_cleared = parameter.grad is None or not (parameter.grad.is_sparse or parameter.grad.any())
                 self._own[name] = sketch(gradient) + (0 if is_cleared else self._own.get(name, 0))
+
+    def _clip(self, clip: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
+        norm = clip(*args, **kwargs)
+        self.step.unclipped = float(whole(norm))
+        return norm
 
     # Random numbers
 
@@ -232,8 +238,9 @@ def _parameters(module: nn.Module) -> Iterator[nn.Parameter]:
     return (value for _, value in nn.Module.named_parameters(module))
 
 
-def _live_modules() -> list[nn.Module]:
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module) and "_modules" in vars(thing)]
+def _models() -> list[nn.Module]:
+    recorder: Any = current_recorder()
+    return list(recorder.checks.ledger.models.roots().values()) if recorder else []
 
 
 def _is_numeric(value: Any) -> bool:

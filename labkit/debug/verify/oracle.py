@@ -8,7 +8,7 @@ import collections
 import math
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ _WORDS = {
 }
 
 
-class _Measured(NamedTuple):
+@dataclass
+class _Measured:
     """One quantity of one tensor at one step."""
 
     size: float  # one process's
@@ -56,30 +57,16 @@ class Oracle:
         self.is_fed = "fed" in one.seen
         dtypes = [own for step in (one, *ranks) for own in step.seen if isinstance(own, torch.dtype)]
         rounding = _LAST_PLACES * max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes))
+        gradients = self._measure_gradients(ranks, references, rounding)
+        updates = self._measure_moves("update", ranks, references, rounding)
+        changes = self._measure_moves("change", ranks, references, rounding)
 
-        gradients = _measure("gradient", _as_applied(ranks), references)
-        typical = ratio(math.hypot(*(own.size for own in gradients.values())), math.sqrt(len(gradients)))
-        self._largest = max(self._largest, typical)
-        for name, own in gradients.items():
-            gradients[name] = own = own._replace(tolerance=own.tolerance + rounding * max(own.size, typical))
-            if own.size:
-                self._roughest[name] = max(self._roughest[name], own.tolerance / own.size)
-        # An optimizer may make a full step of a gradient that is all rounding, and the weights round the step itself.
-        moves = {quantity: _measure(quantity, ranks, references) for quantity in ("change", "update")}
-        for measured in moves.values():
-            for name, own in measured.items():
-                weights = size(one.sketches["start" if name in one.sketches["start"] else "after"][name])
-                more = self._roughest[name] * max(own.size, own.distance) + rounding * weights
-                measured[name] = own._replace(tolerance=own.tolerance + more)
-
-        found = [
-            *_beyond_tolerance(number, START, moves["change"]),
-            *_beyond_tolerance(number, UPDATE, moves["update"]),
-            *self._other_differences(number, ranks, one),
-        ]
+        found = [*_beyond_tolerance(number, START, changes), *_beyond_tolerance(number, UPDATE, updates)]
+        found += self._other_differences(number, ranks, one)
         for difference in _beyond_tolerance(number, GRADIENT, gradients):
             expected = joined(references, "gradient", difference.names).mean(0)
             found.append(difference._replace(hint=evidence.cause(difference.names, ranks, expected)))
+
         floor = 0.01 * self._largest  # near a minimum, a gradient is mostly rounding
         tolerance = max((ratio(own.tolerance, max(own.size, floor)) for own in gradients.values()), default=math.inf)
         doubt = evidence.doubt(one, ranks)
@@ -89,14 +76,39 @@ class Oracle:
             self.doubt = f"at step {number}, {doubt}"
         else:
             self._found = [*self._found, *found][:100]
-            updates = [own for name, own in moves["update"].items() if self._roughest[name] < 0.1]
-            self.gradients.append(max(ratio(own.distance, max(own.size, floor)) for own in gradients.values()))
-            self.updates.append(
-                ratio(math.hypot(*(own.distance for own in updates)), math.hypot(*(own.size for own in updates)))
-            )
             self.tolerances.append(tolerance)
+            self.gradients.append(max(ratio(own.distance, max(own.size, floor)) for own in gradients.values()))
+            clear = [own for name, own in updates.items() if self._roughest[name] < 0.1]
+            self.updates.append(ratio(sum(own.distance for own in clear), sum(own.size for own in clear)))
+
+    def _measure_gradients(self, ranks: list[Step], references: list[Step], rounding: float) -> dict[str, _Measured]:
+        """One that is small beside the others is a sum of terms that cancel, and is rounded as those are."""
+        measured = _measure("gradient", _as_applied(ranks), references)
+        typical = ratio(math.hypot(*(own.size for own in measured.values())), math.sqrt(len(measured)))
+        self._largest = max(self._largest, typical)
+        for name, own in measured.items():
+            own.tolerance += rounding * max(own.size, typical)
+            if own.size:
+                self._roughest[name] = max(self._roughest[name], own.tolerance / own.size)
+        return measured
+
+    def _measure_moves(
+        self, quantity: str, ranks: list[Step], references: list[Step], rounding: float
+    ) -> dict[str, _Measured]:
+        """An optimizer may make a full step of a gradient that is all rounding, and the weights round the step."""
+        measured = _measure(quantity, ranks, references)
+        weights = references[0].sketches["after"] | references[0].sketches["start"]
+        for name, own in measured.items():
+            own.tolerance += self._roughest[name] * max(own.size, own.distance) + rounding * size(weights[name])
+        return measured
 
     def _other_differences(self, number: int, ranks: list[Step], one: Step) -> Iterator[Difference]:
+        scales = [ratio(step.unclipped, one.unclipped) for step in ranks]
+        hint = evidence.wrong_scale(scales[0], len(ranks))
+        if hint and is_near(scales, scales[0]):  # clipping may leave nothing of this to be seen
+            names = list(one.settings)
+            words = f"the gradient of {names[0]} and the rest is {scales[0]:.3g} times one process's before clipping"
+            yield Difference(number, GRADIENT, words, names, hint)
         stepped = {name for step in ranks for name in step.settings}
         names = [name for name, own in one.sketches["gradient"].items() if name not in stepped and own.any()]
         if names:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from labkit.common.frames import is_users, users_place, walk
-from labkit.common.tensors import fingerprint, plain
+from labkit.common.tensors import fingerprint, is_shared, plain
 from labkit.debug.verify.alone import call_alone, stay_alone
 from labkit.debug.verify.exchange import CLOSED, Plan, Step
 from labkit.debug.verify.files import Diversion
@@ -32,8 +32,8 @@ def set_up(plan: Plan) -> None:
     """Called before the user's code. A worker that a script forks calls it again, and has its parent's patches."""
     global _observer
     if plan.is_quiet:
-        for descriptor in 1, 2:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        for descriptor in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     if not _observer:
         assert attach.link
         torch.compiler.set_stance("force_eager")  # a compiled graph has no room for the hooks
@@ -94,10 +94,13 @@ class Rank(Observer):
             frame.f_trace = self._trace
 
     def _traced_checksum(self) -> int:
-        return fingerprint([self.tensors_of(model).get(self.plan.traced) for model in range(len(self.models))])
+        """Any process may write to shared memory, so a change there tells nothing of this one's lines."""
+        found = (self.tensors_of(model).get(self.plan.traced) for model in range(len(self.models)))
+        return fingerprint([tensor for tensor in found if not is_shared(tensor)])
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Callable | None:
-        if not is_users(frame.f_code.co_filename):
+        filename = frame.f_code.co_filename
+        if not is_users(filename) or filename == "<string>":  # generated code has no line to show
             return None
         checksum = self._traced_checksum()
         if checksum != self._checksum:

@@ -38,6 +38,8 @@ class Replicas:
             if size(rows[0] - rows[0, :1]) and (are_alike(rows) or is_scaled):
                 self._share_gradients.add(name)
         all_agree = gradients and all(map(are_alike, gradients.values()))
+        if all_agree:
+            self._share_gradients.update(gradients)
         if all_agree or (one and all(step.shapes.items() >= one.shapes.items() for step in ranks)):
             self._hold_whole_model = True
 
@@ -115,11 +117,12 @@ class Averaging:
         if len(only) == 1 and all(only):
             words = f"the gradient of {self._names[0]} is not the mean of the ranks' own"
             return Difference(1, GRADIENT, words, self._names, evidence.ONE_RANK.format(*only))
-        if len(self._sizes) == len(shares) and 0.85 < statistics.median(self._sizes) < 1.6:
-            for share, hint in (1, evidence.SUM), (ranks**-2, evidence.DIVIDED_TWICE):
-                if is_near(shares, share):
-                    words = f"the gradient of {self._names[0]} is {share * ranks:.3g} times the mean of the ranks' own"
-                    return Difference(1, GRADIENT, words, self._names, hint.format(ranks))
+        scale = shares[0].sum()
+        hint = evidence.wrong_scale(scale, ranks)
+        is_steady = is_near(shares, scale / ranks) and len(self._sizes) == len(shares)
+        if hint and is_steady and 0.85 < statistics.median(self._sizes) < 1.6:
+            words = f"the gradient of {self._names[0]} is {scale:.3g} times the mean of the ranks' own"
+            return Difference(1, GRADIENT, words, self._names, hint)
         return None
 
     def notes(self) -> list[str]:

@@ -50,7 +50,7 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
         if traced.steps == difference.step:
             witness = traced
 
-    proofs = [finding.kind for finding in findings if finding.kind in ("drift", "gradient")]
+    proofs = [finding.kind for finding in findings if finding.kind in ("drift", "gradient", "sharing")]
     failure = failure_of(findings)
     shortfall = "the ranks failed" if failure else judge.shortfall(_how_it_ended(alone, judge))
     oracle = judge.oracle
@@ -58,7 +58,7 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
         findings = [witness.finding(difference), *findings]
         verdict, words = "differs", f"differs from one process at step {difference.step}"
     elif proofs:
-        verdict, words = "differs", f"differs from one process, as the {proofs[0]} finding shows"
+        verdict, words = "differs", f"differs from a correct run, as the {proofs[0]} finding shows"
     elif shortfall:
         verdict, words = "unknown", f"unknown whether it equals one process: {shortfall}"
     else:

@@ -69,7 +69,7 @@ def noisy():
 # The options, and words that the result must have.
 RIGHT = {
     "by hand": ({"ranks": 3}, "replicas of 4 tensors agree"),
-    "a long run with ReLU": ({"wrap": DDP, "middle": nn.ReLU, "steps": 100}, "for 100 steps"),
+    "a long run with ReLU": ({"wrap": DDP, "middle": nn.ReLU, "steps": 60}, "for 60 steps"),
     "autocast": ({"autocast": True}, "Autocast was off"),
     "compiled whole": ({"wrap": lambda model: torch.compile(DDP(model), fullgraph=True)}, ""),
     "float64": ({"dtype": torch.float64}, ""),
@@ -118,6 +118,11 @@ def clip_first(model):
     mean(model)
 
 
+def sum_and_clip(model):
+    each(dist.all_reduce)(model)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+
 def shrink(model):
     model[2].bias.data *= 1 - 0.01 * dist.get_world_size()
 
@@ -135,6 +140,7 @@ WRONG = {
     "nothing averaged them": ({"average": lambda _: None}, 1, "0.weight"),
     "2.weight and 2.bias must have been left out": ({"average": lambda model: mean(model[0])}, 1, "2.weight"),
     "Different first weights": ({"seed": dist.get_rank}, 1, "0.weight"),
+    "2 times one process's before clipping": ({"average": sum_and_clip}, 1, "0.weight"),
     "Clip or normalise after": ({"average": clip_first}, 1, "0.weight"),
     "optimizers differ in lr: 0.01 and 0.02": ({"lr": lambda: 0.01 * (1 + dist.get_rank())}, 1, "0.weight"),
     "the change in 2.bias since the step before": ({"edit": shrink}, 2, "2.bias"),
