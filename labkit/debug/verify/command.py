@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from labkit.common.notices import notice
 from labkit.debug.scripts import rehearsal, summary
-from labkit.debug.scripts.run import add_flags, read_flags, run_script
+from labkit.debug.scripts.flags import add_flags, read_flags
+from labkit.debug.scripts.run import run_script
 from labkit.debug.verify import processes
 from labkit.debug.verify.exchange import Plan
 from labkit.debug.verify.judge import Judge
