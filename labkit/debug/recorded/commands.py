@@ -2,22 +2,21 @@
 
 import argparse
 import atexit
+import contextlib
 import errno
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from labkit.common.notices import notice
 from labkit.debug.checks import WARNINGS
 from labkit.debug.recorded.folder import read_folder
 from labkit.debug.recorded.writer import Writer
-from labkit.debug.scripts import summary
-from labkit.debug.scripts.script import run_as_main
+from labkit.debug.scripts import script, summary
 from labkit.watch import hooks
-from labkit.watch.failures import capture, is_a_return
 from labkit.watch.findings import FAILURES
-from labkit.watch.status import take_ending
 from labkit.world import exiting
 from labkit.world.result import Result
 
@@ -57,36 +56,38 @@ def _record(options: argparse.Namespace) -> int:
             raise
         notice(f"there is no room in {options.to} ({error.strerror}), so this rank runs unrecorded.")
         writer = None
-    if writer:
-        return _run_recorded(options, writer)
-    run_as_main(options.script, options.arguments, options.is_module)
-    return 0
-
-
-def _run_recorded(options: argparse.Namespace, writer: Writer) -> int:
-    pid, clean_exit = os.getpid(), None
-
-    def end(error: BaseException | None = None) -> None:
-        if os.getpid() == pid:  # and not a child that the script forked
-            writer.end(take_ending(capture(error) if error else None, clean_exit))
-
-    atexit.register(end)  # after the script's threads, and its own handlers
     try:
-        run_as_main(options.script, options.arguments, options.is_module)
-    except (SystemExit, KeyboardInterrupt) as error:
-        if isinstance(error, KeyboardInterrupt) or exiting.stopped_by:  # the second, if labkit run is the launcher
-            atexit.unregister(end)  # it was stopped, and did not finish
-            writer.note_interrupt(error)
-        elif error.code not in (0, None):
-            end(error)
-        elif not is_a_return(error):
-            clean_exit = capture(error)
-        raise
-    except Exception as error:
-        end(error)
+        with _noting_the_ending(writer) if writer else contextlib.nullcontext():
+            script.run_as_main(options.script, options.arguments, options.is_module)
+    except Exception as error:  # the script's own, so it is printed as Python would, and not as a bad command
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     return 0
+
+
+@contextlib.contextmanager
+def _noting_the_ending(writer: Writer) -> Iterator[None]:
+    pid = os.getpid()
+    error = None
+
+    def end() -> None:
+        if os.getpid() == pid:  # and not a child that the script forked
+            writer.end(exiting.ending_of(error))
+
+    atexit.register(end)  # so it comes after the script's threads, and its own exit handlers
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        if isinstance(error, KeyboardInterrupt) or exiting.stopped_by:  # the second, if labkit run is the launcher
+            atexit.unregister(end)  # it was stopped, and did not finish
+            writer.note_interrupt(error)
+        elif exiting.is_failure(error):
+            atexit.unregister(end)
+            end()
+        raise
+    finally:
+        script.release_frames()
 
 
 def _report(options: argparse.Namespace) -> int:

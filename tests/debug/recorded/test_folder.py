@@ -278,6 +278,14 @@ def test_a_folder_of_the_first_format_is_read(sample):
     assert sources(finding) == dict.fromkeys([0, 1], "dist.all_reduce(torch.ones(4))")
 
 
+def test_a_folder_of_the_second_format_is_read(tmp_path):
+    """Its first attempt got SIGTERM, and its second ran STOPS_ALONE."""
+    shutil.unpack_archive(SAMPLE.with_name("folder_format_2.tar.gz"), tmp_path, filter="data")
+    check_stacks_values_and_ledger(tmp_path / "record")
+    restart = read_folder(tmp_path / "record").findings[-1]
+    assert restart.kind == "restart" and restart.summary.endswith("Rank 1 was stopped by SIGTERM.")
+
+
 @pytest.mark.parametrize("suffix", [".ring", ".state"])
 @pytest.mark.parametrize("size", [None, 0, 10, 300])
 def test_a_missing_or_cut_file_is_named_and_the_rest_is_read(sample, suffix, size):
