@@ -131,5 +131,4 @@ def act_as_notebook() -> None:
     for name, own in stand_ins.items():
         patches.on_import(name, functools.partial(_stand_in, own))
     patches.on_import("tqdm.notebook", _use_text_bars)
-    relay.report_nested_bars()
     vars(builtins)["display"] = display

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from helpers import healthy, outcome, ship_by_value
 
 from labkit.common.words import PARENT
-from labkit.world.relay import Relay, report_nested_bars, send
+from labkit.world.relay import Relay, send
 
 ship_by_value(__name__)
 
@@ -136,7 +136,6 @@ def test_nested_bars_update_in_place_and_every_print_arrives(monkeypatch, leave)
     def main():
         from tqdm import tqdm
 
-        report_nested_bars()
         for epoch in tqdm(range(3), desc="outer", mininterval=0):
             for _ in tqdm(range(500), desc="inner", leave=leave, mininterval=0, miniters=1):
                 pass

@@ -21,6 +21,9 @@ def _channel() -> TextIO:
     return open(os.dup(1), "w", encoding="utf-8")  # its own descriptor, in case that the user redirects the output
 
 
+os.register_at_fork(after_in_child=_channel.cache_clear)  # a worker gets a pipe, and so a label, of its own
+
+
 def send(kind: str, content: Any, file: TextIO | None = None) -> None:
     """In a rank. `Relay._deliver` lists the kinds."""
     with _sending:
