@@ -21,7 +21,7 @@ from labkit.world.relay.logs import describe, forward_logs, handle_record
 from labkit.world.relay.messages import MARK, Splitter, report_nested_bars, send, send_warning
 from labkit.world.relay.screen import Limit, Screen, show
 
-__all__ = ["Relay", "describe", "forward_logs", "report_nested_bars", "send", "send_warning", "show", "warn"]
+__all__ = ["Relay", "describe", "forward_logs", "report_nested_bars", "send", "send_warning", "show"]
 
 _REDRAW_EVERY = 0.05  # seconds, for each pipe's bars
 _KEPT_ERRORS = 8  # lines of each rank's stderr, for the report of a crash
