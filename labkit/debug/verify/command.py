@@ -44,7 +44,13 @@ def _verify(flags: argparse.Namespace) -> int:
     if together.gpus:
         notice(rehearsal.notice(together.gpus))
     result = compare(start, plan, _show_progress)
-    summary.conclude(result, flags, sys.stderr, {"verdict": result.verdict, "distances": result._outcome.gradients})
+    if flags.json:
+        summary.write_json(result, flags.json, {"verdict": result.verdict, "distances": result._outcome.gradients})
+    if flags.trace:
+        summary.write_trace(result, flags.trace)
+    # Unlike `labkit run`, this says nothing of times and waits, which the comparison has stretched.
+    for line in [*(f"{finding.kind}: {finding}" for finding in result.findings), *result._closing_lines()]:
+        notice(line)
     if together.gpus:
         notice(rehearsal.LIMITS)
     return _STATUS[result.verdict] or int(flags.strict and bool(result.findings))

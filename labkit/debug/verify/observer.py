@@ -21,15 +21,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from labkit.common import steps
 from labkit.common.frames import users_place
 from labkit.common.patches import wrap
-from labkit.common.tensors import fingerprint, is_dense, leaves, plain, tensors_in
+from labkit.common.tensors import fingerprint, is_dense, leaves, tensors_in
 from labkit.debug.verify.exchange import Plan, Sketches, Step
-from labkit.debug.verify.sketches import sketch, whole
+from labkit.debug.verify.sketches import sketch, totals, whole
 from labkit.debug.verify.steady import hold_steady
 from labkit.watch.recorder import current_recorder
 
@@ -61,6 +61,7 @@ class Observer:
         wrap(torch.autograd, "backward", self._backward)
         wrap(nn.utils, "clip_grad_norm_", self._clip)
         steps.subscribe(self._before_step, self._after_step)
+        register_optimizer_step_post_hook(self._stop_if_due)  # once every subscriber has heard of the step
 
     def share_weights(self, model: int, tensors: dict[str, torch.Tensor]) -> None:
         """Called when a step first trains a model."""
@@ -137,14 +138,11 @@ class Observer:
         self.share_weights(model, tensors)
 
     def _note_inputs(self, inputs: Any) -> None:
-        """These totals add up over the shards of a batch, along whichever dimension it was split."""
         for tensor in tensors_in(inputs):
             if not tensor.requires_grad and is_dense(tensor):
                 with contextlib.suppress(RuntimeError):  # under vmap, a tensor has no values to read
-                    sizes = (plain(tensor) * 1.0).abs().nan_to_num(0, 0).double()
-                    totals = np.array([sizes.numel(), sizes.sum().item(), sizes.square().sum().item()])
                     key = tensor.is_floating_point(), tensor.dim()
-                    self.step.inputs[key] = self.step.inputs.get(key, 0) + totals
+                    self.step.inputs[key] = self.step.inputs.get(key, 0) + totals(tensor)
 
     def _backward(self, backward: Callable, *args: Any, **kwargs: Any) -> None:
         self.backwards += 1
@@ -159,7 +157,7 @@ class Observer:
 
     def _clip(self, clip: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
         norm = clip(*args, **kwargs)
-        self.step.unclipped = float(whole(norm))
+        self.step.unclipped = self.step.unclipped or float(whole(norm))
         return norm
 
     # Random numbers
@@ -220,6 +218,8 @@ class Observer:
         self._begun = set()
         self._random_since = {}
         self.number += 1
+
+    def _stop_if_due(self, *_: Any) -> None:
         if self.number > self.plan.steps:
             raise Stop
 

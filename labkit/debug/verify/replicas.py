@@ -56,7 +56,7 @@ class Replicas:
             if name in self._share_gradients or (self._hold_whole_model and self._began_equal.get(name)):
                 self._compared.add(name)
                 far = ratio(max(distance(row, rows[0]) for row in rows), max(map(size, rows)))
-                if far > 1e-5:  # the order of a sum may differ by rank
+                if far > 1e-6:  # the order of a sum may differ by rank
                     apart[name] = far
         if not apart:
             return None

@@ -65,6 +65,8 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
         within = f"{max(oracle.gradients):.1g}"
         verdict, words = "equal", f"equal to one process for {counted(judge.steps, 'step')}, within {within}"
     notes = witness.replicas.notes(witness.steps) + judge.notes()
+    if witness.plan.autocast:
+        notes.append("A further run, with autocast on, compared the ranks with each other.")
     if alone and not failure_of(alone.findings) and alone.values[0] is not None:
         notes.append(f"One process returned {_short(alone.values[0])}, and the ranks {_short(result.values)}.")
     first = difference and difference.step

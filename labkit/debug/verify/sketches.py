@@ -35,6 +35,14 @@ def sketch(tensor: torch.Tensor) -> np.ndarray:
         return total[: len(values)]
 
 
+def totals(tensor: torch.Tensor) -> np.ndarray:
+    """The count of a batch's elements and two sums of them, which add up over its shards in any order of the rows."""
+    values = plain(tensor).real.to("cpu", torch.double).nan_to_num(0, 0, 0)
+    if tensor.is_floating_point() and tensor.dim() > 1:  # or all one-hot rows would look alike
+        values = values * torch.arange(values.shape[-1], device="cpu").cos()
+    return np.array([values.numel(), values.relu().sum().item(), values.square().sum().item()])
+
+
 def size(values: np.ndarray) -> float:
     """The length, or 0 if it is not finite."""
     length = float(np.linalg.norm(values))

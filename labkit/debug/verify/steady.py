@@ -12,7 +12,7 @@ from labkit.common.patches import wrap
 NOTES = {
     "dropout": "Dropout was off in both runs.",
     "BatchNorm": "BatchNorm's statistics were held still in both runs. In training, each rank uses its own shard's.",
-    "autocast": "Autocast was off in both runs, and on in a further run that compared the ranks with each other.",
+    "autocast": "Autocast was off in both runs.",
 }
 
 

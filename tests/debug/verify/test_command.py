@@ -63,6 +63,7 @@ def test_verdict_status_and_files(ranks, arguments, status, verdict, words, tmp_
     assert main(["verify", *flags, "train.py", *arguments]) == status
     printed, report = capfd.readouterr(), json.loads(Path("report.json").read_text())
     assert report["verdict"] == verdict and words in printed.err and "labkit: step 5: " in printed.err
+    assert "stepped 6 times" in printed.err
     assert len(report["distances"]) == (0 if verdict == "unknown" else 6)
     assert printed.out.count("saved 8") == 1 and torch.load("last.pt") == 7
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "last.pt", "report.json"}

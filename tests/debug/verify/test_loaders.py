@@ -131,3 +131,10 @@ def test_batches_that_are_drawn_by_hand(average, divide, verdict, words):
 
     result = verified(main)
     assert result.verdict == verdict and words in repr(result) and "replicas of 2 tensors agree" in repr(result)
+
+
+def test_one_hot_rows_are_told_apart():
+    def main():
+        regress(torch.eye(4)[torch.randint(4, (3, 8), generator=torch.Generator().manual_seed(dist.get_rank()))])
+
+    assert verified(main).verdict == "unknown"
