@@ -14,6 +14,7 @@ exits too, and lists the modules for later interpreters to import before their s
 import collections
 import contextlib
 import contextvars
+import faulthandler
 import fcntl
 import gc
 import importlib
@@ -44,7 +45,6 @@ from labkit.world.wire import Wire
 # Others may read RANK as they are imported, as Lightning does, so they must not be imported ahead of a run.
 _IMPORTED_AHEAD = {"torch", "numpy", "scipy", "sklearn", "pandas", "matplotlib", "gymnasium", "tqdm", "sympy", "labkit"}
 _MOST_GROWTH = 150 << 20  # bytes
-_MOST_FDS = 200
 _TORCH_GETTERS = (
     "is_grad_enabled is_inference_mode_enabled is_anomaly_enabled get_default_dtype get_deterministic_debug_mode "
     "get_float32_matmul_precision get_num_interop_threads cuda.is_initialized"
@@ -54,50 +54,59 @@ _TORCH_FLAGS = "mkldnn.enabled mkldnn.deterministic cudnn.enabled cudnn.benchmar
 _audit_hooks: collections.deque[Callable] = collections.deque()  # a snapshot leaves a deque alone
 
 
+class _Baseline:
+    """This interpreter as it is before a run."""
+
+    def __init__(self) -> None:
+        self.modules = set(sys.modules)
+        self._environ = dict(os.environ)
+        self._state = _state()
+        self._snapshot = Snapshot()
+        self._memory = psutil.Process().memory_info().rss
+        self._fds = psutil.Process().num_fds()
+
+    def restore(self) -> bool:
+        """Whether nothing is left of the run, except for its work socket."""
+        if _state() != self._state:
+            return False
+        rank.set_environ(self._environ)
+        self._snapshot.restore()
+        gc.collect()
+        process = psutil.Process()
+        return process.memory_info().rss <= self._memory + _MOST_GROWTH and process.num_fds() <= self._fds + 1
+
+
 def main(server_fd: str, imports_fd: str) -> None:
     server = Wire(int(server_fd))
     imports = int(imports_fd)
     os.set_inheritable(imports, False)
     fcntl.fcntl(imports, fcntl.F_SETFL, os.O_APPEND)
     os.environ["MPLBACKEND"] = "agg"
-    environ = dict(os.environ)
     patches.wrap(sys, "addaudithook", _add_audit_hook)
     rank.preload()
     hooks.uninstall()  # a run that is not watched must not pay for the hooks
     imported = None
-    with contextlib.suppress(EOFError):
+    try:
         while True:
             scratch, _ = server.receive()
             wanted = os.pread(imports, 1 << 24, 0).decode().split()
             if wanted != imported:
                 imported = wanted
-                snapshot = None  # or the new one would hold the old one
+                baseline = None  # or the new snapshot would hold the old one
                 _import(wanted)
-                modules = set(sys.modules)
-                state = _state()
-                snapshot = Snapshot()
-                most_memory = psutil.Process().memory_info().rss + _MOST_GROWTH
-
-            link = attach.attach(scratch)
-            try:
-                contextvars.Context().run(rank.serve, link)
-                exiting.wind_down()
-                _let_go(link)
-                libraries = [name for name in list(sys.modules) if name not in modules and _cannot_be_unloaded(name)]
-                os.write(imports, "".join(f"{name} " for name in libraries if _can_import_ahead(name)).encode())
-                if libraries or _state() != state:
-                    break
-                rank.set_environ(environ)
-                assert snapshot
-                snapshot.restore()
-                gc.collect()
-                if psutil.Process().memory_info().rss > most_memory or psutil.Process().num_fds() > _MOST_FDS:
-                    break
-            except BaseException:
-                exiting.leave()
+                baseline = _Baseline()
+            assert baseline
+            work = _serve(scratch)
+            libraries = [name for name in list(sys.modules) if name not in baseline.modules and _is_library(name)]
+            os.write(
+                imports, "".join(f"{name} " for name in libraries if name.split(".")[0] in _IMPORTED_AHEAD).encode()
+            )
+            if libraries or not baseline.restore():
+                break
             server.send("ready")
-            link.work.close()  # only now, since the caller then has the server kill every rank that is not ready
-    os._exit(0)
+            work.close()  # only now, since the caller then has the server kill every rank that is not ready
+    finally:
+        exiting.leave()
 
 
 def _add_audit_hook(add: Callable, hook: Callable) -> None:
@@ -113,30 +122,32 @@ def _import(names: list[str]) -> None:
             importlib.import_module(name)
 
 
-def _let_go(link: attach.Link) -> None:
-    """End the threads and close the descriptors that labkit, torch and multiprocessing keep for a launch."""
+def _serve(scratch: str) -> Wire:
+    """Be a rank. Then end the threads and close the descriptors of the launch, except for the work socket."""
+    link = attach.attach(scratch)
+    contextvars.Context().run(rank.serve, link)
+    exiting.wind_down()
     rank.leave_groups()
     hooks.uninstall()
     multiprocessing.resource_sharer.stop()
+    faulthandler.disable()
+    faulthandler.unregister(attach.DUMP_STACK)
     attach.link = None
     link.requests.socket.shutdown(socket.SHUT_RDWR)
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
-            thread.join(0.2)
+            thread.join(1)
     link.requests.close()
     close_all(link.fds)
+    return link.work
 
 
-def _cannot_be_unloaded(name: str) -> bool:
+def _is_library(name: str) -> bool:
     """The user's own Python files and the standard library are simply imported again."""
     filename = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
     if not filename or (filename.startswith(STDLIB) and not package_of(filename)):
         return False
     return filename.startswith(LABKIT) or not (filename.endswith(".py") and is_users(filename))
-
-
-def _can_import_ahead(name: str) -> bool:
-    return name.partition(".")[0] in _IMPORTED_AHEAD
 
 
 def _state() -> list[object]:

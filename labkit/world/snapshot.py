@@ -56,10 +56,10 @@ class Snapshot:
             set.__init__(container, copy)
         elif owner:
             for name in container.keys() - copy.keys():
-                type.__delattr__(owner, name)
+                delattr(owner, name)
             for name, value in copy.items():
                 if name not in container or container[name] is not value:
-                    type.__setattr__(owner, name, value)
+                    setattr(owner, name, value)
         else:
             base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
             for key in dict.keys(container) - copy.keys():
