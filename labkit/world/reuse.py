@@ -57,6 +57,8 @@ _audit_hooks: collections.deque[Callable] = collections.deque()  # a snapshot le
 class _Baseline:
     """This interpreter as it is before a run."""
 
+    __slots__ = "_environ", "_fds", "_memory", "_snapshot", "_state", "modules"  # so that it is not restored itself
+
     def __init__(self) -> None:
         self.modules = set(sys.modules)
         self._environ = dict(os.environ)

@@ -20,22 +20,24 @@ class Snapshot:
         gc.unfreeze()
         gc.collect()
         objects = gc.get_objects()
-        found = objects + gc.get_referents(*objects)  # a dict that holds only plain values is not in the first list
+        referents = gc.get_referents(*objects)  # a dict that holds only plain values is not among the objects
+        dicts = _instances(dict, objects) + _instances(dict, referents)
         for thing in objects:
             if type(thing).__dictoffset__ and not issubclass(type(thing), type):
                 with contextlib.suppress(AttributeError, TypeError):
-                    found.append(object.__getattribute__(thing, "__dict__"))  # which makes it, if it had none yet
+                    dicts.append(object.__getattribute__(thing, "__dict__"))  # which makes it, if it had none yet
 
         # A class's dict must be changed through the class, and a cache's only by clearing the cache.
-        self._classes = {id(*gc.get_referents(vars(kind))): kind for kind in objects if issubclass(type(kind), type)}
-        caches = [thing for thing in objects if type(thing) is _CACHE]
+        self._classes = {id(*gc.get_referents(vars(kind))): kind for kind in _instances(type, objects)}
+        caches = _instances(_CACHE, objects)
         self._empty_caches = [cache for cache in caches if not cache.cache_info().currsize]
-        left_out = set(map(id, gc.get_referents(*caches)))
+        by_id = dict(zip(map(id, dicts), dicts))
+        for held in gc.get_referents(*caches):
+            by_id.pop(id(held), None)
 
-        self._saved = []
-        for kind in (dict, list, set):
-            own = {id(thing): thing for thing in found if issubclass(type(thing), kind) and id(thing) not in left_out}
-            containers = list(own.values())
+        self._saved: list[tuple[Any, list, list]] = []
+        found = {dict: list(by_id.values()), list: _instances(list, objects), set: _instances(set, objects)}
+        for kind, containers in found.items():
             self._saved.append((kind, containers, list(map(_copy, containers))))
 
     def restore(self) -> None:
@@ -66,6 +68,11 @@ class Snapshot:
                 base.__delitem__(container, key)
             for key, value in copy.items():
                 base.__setitem__(container, key, value)
+
+
+def _instances(base: type, objects: list) -> list:
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _copy(container: Any) -> Any:
