@@ -28,6 +28,7 @@ import socket
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -51,17 +52,27 @@ _TORCH_GETTERS = (
 )
 _TORCH_FLAGS = "mkldnn.enabled mkldnn.deterministic cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32"
 
-_audit_hooks: collections.deque[Callable] = collections.deque()  # a snapshot leaves a deque alone
+_FINALIZERS: dict[weakref.finalize, object] = vars(weakref.finalize)["_registry"]
+_audit_hooks: collections.deque[object] = collections.deque()  # a snapshot leaves a deque alone
 
 
 class _Baseline:
     """This interpreter as it is before a run."""
 
-    __slots__ = "_environ", "_fds", "_memory", "_snapshot", "_state", "modules"  # so that it is not restored itself
+    __slots__ = (
+        "_environ",
+        "_fds",
+        "_finalizers",
+        "_memory",
+        "_snapshot",
+        "_state",
+        "modules",
+    )  # so that it is not restored itself
 
     def __init__(self) -> None:
         self.modules = set(sys.modules)
         self._environ = dict(os.environ)
+        self._finalizers = set(_FINALIZERS)
         self._state = _state()
         self._snapshot = Snapshot()
         self._memory = psutil.Process().memory_info().rss
@@ -72,6 +83,11 @@ class _Baseline:
         if _state() != self._state:
             return False
         rank.set_environ(self._environ)
+        for finalizer in _FINALIZERS.keys() - self._finalizers:  # the snapshot would only forget them
+            pending = finalizer.detach()
+            if pending:
+                _, function, args, kwargs = pending
+                function(*args, **kwargs)
         self._snapshot.restore()
         gc.collect()
         process = psutil.Process()
@@ -113,8 +129,10 @@ def main(server_fd: str, imports_fd: str) -> None:
 
 def _add_audit_hook(add: Callable, hook: Callable) -> None:
     """None can be removed, so labkit's own is added only once, and any other is a change of state."""
-    if hook not in _audit_hooks:
-        _audit_hooks.append(hook)
+    is_ours = str(getattr(hook, "__module__", "")).startswith("labkit.")
+    key = hook.__code__ if is_ours else None
+    if key is None or key not in _audit_hooks:
+        _audit_hooks.append(key)
         add(hook)
 
 
@@ -167,7 +185,7 @@ def _state() -> list[object]:
         list(map(resource.getrlimit, limits)),
         locale.setlocale(locale.LC_ALL),
         [sys.getrecursionlimit(), sys.getswitchinterval(), sys.gettrace(), sys.getprofile(), gc.isenabled()],
-        [hook for hook in _audit_hooks if not str(getattr(hook, "__module__", "")).startswith("labkit.")],
+        _audit_hooks.count(None),
         np.geterr(),
         [getter() for getter in operator.attrgetter(*_TORCH_GETTERS.split())(torch)],
         operator.attrgetter(*_TORCH_FLAGS.split())(torch.backends),
