@@ -11,7 +11,6 @@ a rank in which any of it differs is not used again. A library that the run impo
 exits too, and lists the modules for later interpreters to import before their snapshot.
 """
 
-import collections
 import contextlib
 import contextvars
 import faulthandler
@@ -53,7 +52,7 @@ _TORCH_GETTERS = (
 _TORCH_FLAGS = "mkldnn.enabled mkldnn.deterministic cudnn.enabled cudnn.benchmark cudnn.deterministic cudnn.allow_tf32"
 
 _FINALIZERS: dict[weakref.finalize, object] = vars(weakref.finalize)["_registry"]
-_audit_hooks: collections.deque[object] = collections.deque()  # a snapshot leaves a deque alone
+_audit_hooks = bytearray()  # their names, where no snapshot reaches
 
 
 class _Baseline:
@@ -130,9 +129,9 @@ def main(server_fd: str, imports_fd: str) -> None:
 def _add_audit_hook(add: Callable, hook: Callable) -> None:
     """None can be removed, so labkit's own is added only once, and any other is a change of state."""
     is_ours = str(getattr(hook, "__module__", "")).startswith("labkit.")
-    key = hook.__code__ if is_ours else None
-    if key is None or key not in _audit_hooks:
-        _audit_hooks.append(key)
+    name = f"{hook.__module__}.{hook.__qualname__};".encode() if is_ours else b"?"
+    if not is_ours or name not in _audit_hooks:
+        _audit_hooks.extend(name)
         add(hook)
 
 
@@ -185,7 +184,7 @@ def _state() -> list[object]:
         list(map(resource.getrlimit, limits)),
         locale.setlocale(locale.LC_ALL),
         [sys.getrecursionlimit(), sys.getswitchinterval(), sys.gettrace(), sys.getprofile(), gc.isenabled()],
-        _audit_hooks.count(None),
+        _audit_hooks.count(b"?"),
         np.geterr(),
         [getter() for getter in operator.attrgetter(*_TORCH_GETTERS.split())(torch)],
         operator.attrgetter(*_TORCH_FLAGS.split())(torch.backends),

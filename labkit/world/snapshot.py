@@ -1,4 +1,4 @@
-"""Remember what every list, set, dict and object in this interpreter holds, and put that back later.
+"""Remember what every list, set, deque, dict and object in this interpreter holds, and put that back later.
 
 Modules, classes and instances all keep their attributes in dicts, so this undoes an assignment to a module, a patch on
 a class, a registered hook, a logger's level and an import alike, with no list of where such things are kept. What is
@@ -13,6 +13,7 @@ import itertools
 from typing import Any
 
 _CACHE: Any = functools._lru_cache_wrapper
+_COLLECTIONS: dict[Any, Any] = {list: list.extend, set: set.update, collections.deque: collections.deque.extend}
 
 
 class Snapshot:
@@ -36,26 +37,26 @@ class Snapshot:
             by_id.pop(id(held), None)
 
         self._saved: list[tuple[Any, list, list]] = []
-        found = {dict: list(by_id.values()), list: _instances(list, objects), set: _instances(set, objects)}
+        found: dict[type, list] = {kind: _instances(kind, objects) for kind in _COLLECTIONS}
+        found[dict] = list(by_id.values())
         for kind, containers in found.items():
-            self._saved.append((kind, containers, list(map(_copy, containers))))
+            self._saved.append((kind, containers, [_copy(kind, container) for container in containers]))
 
     def restore(self) -> None:
         replaced = []  # kept until the end, so that no destructor runs in an interpreter that is half restored
         for kind, containers, copies in self._saved:
             has_changed = map(kind.__ne__, containers, copies)
             for container, copy in list(itertools.compress(zip(containers, copies), has_changed)):
-                replaced.append(_copy(container))
-                self._put_back(container, copy)
+                replaced.append(_copy(kind, container))
+                self._put_back(kind, container, copy)
         for cache in self._empty_caches:
             cache.cache_clear()
 
-    def _put_back(self, container: Any, copy: Any) -> None:
+    def _put_back(self, kind: Any, container: Any, copy: Any) -> None:
         owner = self._classes.get(id(container))
-        if isinstance(container, list):
-            list.__init__(container, copy)
-        elif isinstance(container, set):
-            set.__init__(container, copy)
+        if kind is not dict:
+            kind.clear(container)
+            _COLLECTIONS[kind](container, copy)
         elif owner:
             for name in container.keys() - copy.keys():
                 delattr(owner, name)
@@ -75,8 +76,6 @@ def _instances(base: type, objects: list) -> list:
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
-def _copy(container: Any) -> Any:
+def _copy(kind: Any, container: Any) -> Any:
     """A plain copy, made without running any method of a subclass."""
-    if isinstance(container, dict):
-        return dict(dict.items(container))
-    return list.copy(container) if isinstance(container, list) else set.copy(container)
+    return dict(dict.items(container)) if kind is dict else kind(kind.__iter__(container))
