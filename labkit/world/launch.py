@@ -283,7 +283,7 @@ class Launch:
         def left() -> list[Process]:
             # One that is suspended is not waited for, unless the user has asked for more than the usual patience.
             there = [one for one in attached if (one.started or are_reused) and not (one.is_gone or one.has_hung_up)]
-            return [process for process in there if not process.is_silent or grace > GRACE]
+            return [process for process in there if process.ending or not process.is_silent or grace > GRACE]
 
         deadline = time.monotonic() + grace
         blocked: dict[int, int] = {}  # how many events each has seen, by rank
@@ -292,7 +292,8 @@ class Launch:
             self.listen_until(lambda: not left(), 0.5 if grace > GRACE else 0.05)
             # Python runs no handler while it waits in a call. Once only such ranks are left, nobody will wake them.
             first = [process for process in left() if process.is_worker] or left()
-            statuses = self.ask([process.rank for process in first if not process.ending], ("status",), 0.5)
+            at_work = [process.rank for process in first if not process.ending]
+            statuses = self.ask(at_work, ("status",), 0.5)
             before = blocked
             blocked = {
                 rank: status.events for rank, status in statuses.items() if status.open and status.main_is_blocked

@@ -18,6 +18,7 @@ import fcntl
 import gc
 import importlib
 import locale
+import multiprocessing.heap
 import multiprocessing.resource_sharer
 import operator
 import os
@@ -87,7 +88,11 @@ class _Baseline:
             if pending:
                 _, function, args, kwargs = pending
                 function(*args, **kwargs)
+        # multiprocessing never closes the memory behind a Value or a Barrier that it has unpickled.
+        arenas = [thing for thing in gc.get_objects() if type(thing) is multiprocessing.heap.Arena]
         self._snapshot.restore()
+        while arenas:
+            os.close(arenas.pop().fd)  # type: ignore[attr-defined]
         gc.collect()
         process = psutil.Process()
         return process.memory_info().rss <= self._memory + _MOST_GROWTH and process.num_fds() <= self._fds + 1

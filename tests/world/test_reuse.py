@@ -58,9 +58,10 @@ def test_each_is_an_interpreter_of_its_own_that_shares_what_it_is_given():
         with count.get_lock():
             count.value += 1
         shared[dist.get_rank()] = 1
-        return hash("seed")
+        return os.getpid(), hash("seed")
 
-    assert len(set(healthy(main))) == 2
+    used, hashes = zip(*healthy(main))
+    assert len(set(hashes)) == 2 and pids() == set(used)
     assert shared.tolist() == [1, 1] and count.value == 2
 
 
