@@ -121,7 +121,9 @@ def _compare(options: argparse.Namespace) -> int:
             progress=sys.stderr.isatty(),
         )
     except (KeyboardInterrupt, WorldError) as error:
-        print("Only these runs had finished:", vars(error)["comparison"], sep="\n")
+        partial = vars(error)["comparison"]
+        if partial.runs:
+            print("Only these runs had finished:", partial, sep="\n")
         raise
     print(comparison)
     if output:

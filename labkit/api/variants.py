@@ -74,7 +74,7 @@ def _check_sweep(sweep: Mapping) -> dict[str, list]:
         raise TypeError(f"sweep maps names to lists of values, as in {{'ranks': [1, 2]}}; got {sweep!r}.")
     checked = {}
     for name, values in sweep.items():
-        if name in ("seed", "strategy", "task", *COLUMNS):
+        if name in ("seed", "strategy", "task", "findings", *COLUMNS):
             raise ValueError(
                 f"{name!r} cannot be swept. Pass seeds= for seeds, and variants for strategies and tasks. A name that "
                 "is a column of the table must be changed."

@@ -57,12 +57,13 @@ class Comparison:
             raise TypeError(f"The target {name} must be a number; got {value!r}.")
         if all(run.history[name].isna().all() for runs in self.runs.values() for run in runs):
             raise ValueError(f"No run has a {name}, so none can reach it. Give the Task one, or use loss=.")
-        table = self._swept.copy()
-        for label, runs in self.runs.items():
+        rows = []
+        for runs in self.runs.values():
             firsts = np.array([_first_at(run, name, float(value)) for run in runs])
             medians = np.nan_to_num(np.median(firsts, axis=0), posinf=math.nan)
-            table.loc[label, ["seconds", "samples", "reached"]] = *medians, np.isfinite(firsts[:, 0]).mean()
-        return table
+            rows.append([*medians, np.isfinite(firsts[:, 0]).mean()])
+        seconds, samples, reached = np.transpose(rows)
+        return self._swept.assign(seconds=seconds, samples=samples, reached=reached)
 
     def plot(self, beside: "Comparison | None" = None, *, x: str | None = None, y: str | None = None) -> "Figure":
         """The learning curves against samples and seconds, and where the time went. `beside` adds a second column.
@@ -84,8 +85,8 @@ class Comparison:
         y = y or ("speedup" if x == "ranks" else curve)
         if y not in self._by_run:
             raise ValueError(unknown("column of the table", y, self._by_run))
-        if beside or self.table[y].isna().all():
-            raise ValueError(f"To draw {y} against {x}, some row must have a {y}, and beside must be left out.")
+        if beside or self.table[[x, y]].dropna().empty:
+            raise ValueError(f"To draw {y} against {x}, some row must have both, and beside must be left out.")
         rows = [
             curves.SweptRow(
                 setting.variant,

@@ -60,11 +60,11 @@ class Meter:
             yield
 
     def begin_batch(self, step: int, shard: Shard, y: Any) -> None:
-        for tensor in tensors_in(self._y):
+        tensor = _first_tensor(self._y)
+        if tensor is not None:
             key = id(tensor)
-            reference = weakref.ref(tensor, lambda _, key=key: self._earlier.pop(key, None))  # type: ignore[misc]
+            reference = weakref.ref(tensor, lambda _: self._earlier.pop(key, None))
             self._earlier[key] = reference, self._weight if self._is_trained_on else None
-            break
         self._y = y
         self._weight = shard.weight
         self._is_trained_on = False
@@ -82,8 +82,8 @@ class Meter:
     def on_loss(self, y: Any, ran_out: bool) -> float:
         """Give the weight of the batch that `y` is from."""
         weight: float | None = self._weight
-        tensor = None if y is self._y else next(tensors_in(y), None)
-        if tensor is not None and tensor is not next(tensors_in(self._y), None):
+        tensor = None if y is self._y else _first_tensor(y)
+        if tensor is not None and tensor is not _first_tensor(self._y):
             if id(tensor) in self._earlier:
                 _, weight = self._earlier[id(tensor)]
             elif ran_out and self._report.samples < self._report.offered and torch.is_grad_enabled():
@@ -139,3 +139,8 @@ class Meter:
             report.update_times.append(report.now())
             if self._update_lock:
                 self._update_lock.__exit__()
+
+
+def _first_tensor(y: Any) -> torch.Tensor | None:
+    """It stands for its batch, even if the strategy has put it in another container."""
+    return next(tensors_in(y), None)
