@@ -189,7 +189,7 @@ def _with_legend(styles: Mapping[str, dict], heights: list[float]) -> tuple[Figu
     legend_height = 0.1 + 0.2 * math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     heights = [legend_height, *heights]
     figure = new_figure(WIDTH, sum(heights) + 0.3)
-    top, *parts = figure.subfigures(len(heights), 1, height_ratios=heights)
+    top, *parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat
     keys = [Line2D([], [], label=literal(label), **style) for label, style in zip(labels, styles.values())]
     top.legend(handles=keys, loc="center", ncols=columns, frameon=False, fontsize=9, handlelength=3, labelspacing=0.3)
     return figure, parts
@@ -208,7 +208,7 @@ def _divergence(runs: Sequence[Measured]) -> str:
 
 def _line(axes: Axes, xs: Any, ys: Any, style: dict, turn: float) -> None:
     """A line with markers above all the lines. They lie where its `turn`, from 0 to 1, says, so none hides another."""
-    axes.plot(xs, ys, zorder=6 - style["linewidth"], **style | {"marker": ""})
+    axes.plot(xs, ys, zorder=6 - style["linewidth"], **style)[0].set_marker("")
     at = ((np.arange(4) + turn) * len(xs) / 4).astype(int)
     axes.scatter(
         xs[at], ys[at], 45, style["color"], marker=style["marker"], edgecolors="white", linewidths=0.7, zorder=7

@@ -80,7 +80,7 @@ class Comparison:
             raise ValueError("No run had finished, so there is nothing to draw.")
         curve = next(iter(self._settings.values())).curve
         swept = list(self._swept)[1:]
-        if x not in swept:
+        if x is None or x not in swept:
             return curves.draw([(column.runs, column._conditions()) for column in columns], x, y, curve, swept)
         y = y or ("speedup" if x == "ranks" else curve)
         if y not in self._by_run:
