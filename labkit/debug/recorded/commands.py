@@ -53,7 +53,7 @@ def _record(options: argparse.Namespace) -> int:
         writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options.ignore)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
+            raise OSError(f"Cannot record to {options.to}: {error.strerror}. Name a writable folder.") from None
         notice(f"there is no room in {options.to} ({error.strerror}), so this rank runs unrecorded.")
         writer = None
     try:

@@ -198,6 +198,13 @@ def test_with_no_room_for_the_record_the_job_runs_and_no_file_is_left(start):
     assert len(list(job.folder.parent.glob("trained-*"))) == 2 and not list(job.folder.iterdir())
 
 
+def test_a_file_in_place_of_the_folder_is_refused_before_the_script_runs(start, tmp_path):
+    (tmp_path / "record").write_text("mine")
+    job = start("open('ran', 'w')", "sys.stderr = open('said', 'w', 1)", ranks=1)
+    assert eventually(lambda: not alive(job.pids))
+    assert "Name a writable folder" in (tmp_path / "said").read_text() and not (tmp_path / "ran").exists()
+
+
 def test_a_rank_whose_disk_fills_up_is_not_called_dead(start):
     fill = "import resource\nif rank == 1: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\ndist.barrier()"
     (finding,) = start(HEALTHY + fill).ended().findings
