@@ -18,6 +18,7 @@ import torch
 TORCH = f"{Path(torch.__file__).parent}/"
 LABKIT = f"{Path(__file__).parent.parent}/"
 STDLIB = sysconfig.get_path("stdlib") + "/"
+_COMMAND = sysconfig.get_path("scripts") + "/labkit"
 # These are somebody else's code even when they run from a checkout.
 _FRAMEWORKS = {
     "accelerate",
@@ -106,7 +107,7 @@ def package_of(filename: str) -> str:
 def is_users(filename: str) -> bool:
     if filename.startswith(LABKIT):
         return role_of(filename) is Role.EXAMPLE
-    return not (filename.startswith((TORCH, STDLIB, "<frozen", "<eval_with_key")) or package_of(filename))
+    return not (filename.startswith((TORCH, STDLIB, _COMMAND, "<frozen", "<eval_with_key")) or package_of(filename))
 
 
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
