@@ -60,18 +60,16 @@ def _versions() -> Outcome:
     found = f"Python {platform.python_version()}, torch {torch.__version__}, {platform.system()}"
     if not (dist.is_available() and dist.is_gloo_available()):
         return Outcome("FAIL", f"{found}, without gloo", _INSTALL_TORCH)
-    if not TESTED_TORCH[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED_TORCH[1]:
-        return Outcome("warn", f"{found}: untested", _INSTALL_TORCH)
-    return Outcome("ok", found)
+    is_tested = TESTED_TORCH[0] <= tuple(map(int, torch.__version__.split(".")[:2])) <= TESTED_TORCH[1]
+    return _verdict(is_tested, found, "labkit is untested on this torch. " + _INSTALL_TORCH)
 
 
 def _packages() -> Outcome:
     missing = [name for name in _NEEDED if not _is_installed(name)]
     if missing:
         return Outcome("FAIL", f"missing: {', '.join(missing)}", _REINSTALL)
-    if not (_is_installed("jupyterlab") or _is_installed("google-colab")):
-        return Outcome("warn", "no JupyterLab, which only `labkit lab` needs", _REINSTALL)
-    return Outcome("ok", "all are installed")
+    has_jupyter = _is_installed("jupyterlab") or _is_installed("google-colab")
+    return _verdict(has_jupyter, "the lessons have what they need", f"`labkit lab` needs JupyterLab too. {_REINSTALL}")
 
 
 def _is_installed(name: str) -> bool:

@@ -69,11 +69,11 @@ def following_the_rules(call: Callable) -> Callable:
         if earlier and not earlier.is_completed():
             earlier.wait()
             _waited_for.add(earlier)
-        if name == "all_reduce" and given.get("op") == dist.ReduceOp.AVG and not given.get("async_op"):
-            if tensors[0].dtype in (torch.int32, torch.int64):  # which NCCL averages, and gloo cannot
-                call(tensors[0], group=group)
-                tensors[0].div_(dist.get_world_size(group), rounding_mode="trunc")
-                return None
+        is_average = name == "all_reduce" and given.get("op") == dist.ReduceOp.AVG and not given.get("async_op")
+        if is_average and tensors[0].dtype in (torch.int32, torch.int64):  # which NCCL averages, and gloo cannot
+            call(tensors[0], group=group)
+            tensors[0].div_(dist.get_world_size(group), rounding_mode="trunc")
+            return None
         result = call(*args, **kwargs)
         if name in ("isend", "irecv"):
             _in_flight[_name(group)] = result
