@@ -1,10 +1,12 @@
 """Pack a call for the ranks, and their values for the way back.
 
-pack_call, in the caller                            unpack_call, in a rank
-1. pickle the function and its arguments            1. read the header: import the user's modules, update the cache
-2. pickle what they turned out to depend on:        2. unpickle everything
-   settings, patches, variables of modules          3. take on the settings, patches and variables of modules
-3. write the header
+The two sides of a call:
+
+    pack_call, in the caller                            unpack_call, in a rank
+    1. pickle the function and its arguments            1. read the header: import the user's modules, update the cache
+    2. pickle what they turned out to depend on:        2. unpickle everything
+       settings, patches, variables of modules          3. take on the settings, patches and variables of modules
+    3. write the header
 """
 
 import contextlib

@@ -39,16 +39,16 @@ def is_importable(value: Any) -> bool:
     return found is value and not any(map(travels_whole, _homes(value)))
 
 
-def _homes(definition: Any) -> tuple:
+def _homes(definition: Any) -> dict:
     """The module that a definition names, and the one in which it was written. They differ for a wrapper."""
     named = definition.__module__
-    return named, getattr(definition, "__globals__", {}).get("__name__", named)
+    return dict.fromkeys([named, getattr(definition, "__globals__", {}).get("__name__", named)])
 
 
 def travels_whole(module: Any) -> bool:
     """Whether the functions and classes of the module with this name are copied, and not imported."""
-    copied = "__main__", *cloudpickle.list_registry_pickle_by_value()
-    return any(f"{module}.".startswith(f"{name}.") for name in copied)
+    copied = cloudpickle.list_registry_pickle_by_value()
+    return module == "__main__" or (bool(copied) and any(f"{module}.".startswith(f"{name}.") for name in copied))
 
 
 def is_users_module(name: Any) -> bool:
@@ -158,6 +158,7 @@ class Dependencies(contextlib.ExitStack):
         self.patches: dict[tuple, Any] = {}  # by owner and name
         self.sources: dict[str, list[str]] = {}
         self.seen: set = set()  # the names of all modules and packages, and the ids of classes
+        self._added: set[str] = set()
 
     def note(self, value: Any) -> None:
         kind = type(value)  # isinstance would set off the warning of a deprecated object
@@ -186,10 +187,13 @@ class Dependencies(contextlib.ExitStack):
 
     def add_module(self, name: str) -> None:
         """A rank will import this name, and so the packages that it is in."""
+        if name in self._added:
+            return
+        self._added.add(name)
         if "." in name:
             self.add_module(name.rpartition(".")[0])
         self._copy_unless_importable(name)
-        if name not in self.modules and is_users_module(name) and not travels_whole(name):
+        if is_users_module(name) and not travels_whole(name):
             self.modules[name] = source = _source_of(name)
             for other in source.imports:
                 self.add_module(other)
@@ -207,7 +211,7 @@ class Dependencies(contextlib.ExitStack):
         value = vars(owner).get(name)
         if function := users_function(value):
             library = owner.__module__ if isinstance(owner, type) else owner.__name__
-            author = _homes(function)[1]
+            author = function.__globals__.get("__name__")
             if is_users_own(author) and not is_users_own(library):
                 self.patches[owner, name] = value
 

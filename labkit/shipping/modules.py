@@ -118,7 +118,7 @@ def _kind(value: Any) -> str:
 
 
 def _seed(value: Any) -> Any:
-    """What a random generator was seeded with: "unknown" if by the system or it does not say, and None if it is none."""
+    """The seed of a random generator, or "unknown" if the system chose it or it is not kept. None for other values."""
     if type(value) is torch.Generator:
         return value.initial_seed()
     if type(value) is np.random.Generator:

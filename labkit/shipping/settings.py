@@ -124,6 +124,8 @@ _SETTINGS: dict[str, tuple] = {
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "flush denormal": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "hub folder": (torch.hub.get_dir, torch.hub.set_dir),
     "autocast": (_autocast, _set_autocast),
     "cuDNN": _attributes(lambda: torch.backends.cudnn, "enabled", "benchmark", "deterministic"),
     "cuDNN precision": _attributes(lambda: torch.backends.cudnn, "allow_tf32"),

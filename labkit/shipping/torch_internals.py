@@ -1,6 +1,7 @@
 """The parts of shipping that need torch's private names: its tensors, models, optimizers, storages and hooks."""
 
 import copyreg
+import functools
 import operator
 import os
 import sys
@@ -136,6 +137,7 @@ def print_options() -> dict:
     return dict(vars(torch._tensor_str.PRINT_OPTS))
 
 
+@functools.cache
 def _global_hook_tables() -> dict[str, dict]:
     found = vars(nn.modules.module) | vars(sys.modules["torch.optim.optimizer"])
     return {name: table for name, table in found.items() if name.startswith("_global_") and isinstance(table, dict)}
@@ -143,7 +145,7 @@ def _global_hook_tables() -> dict[str, dict]:
 
 def global_hooks() -> tuple:
     """The user's hooks on all modules and on all optimizers."""
-    tables = {name: dict(_users_hooks(table)) for name, table in _global_hook_tables().items()}
+    tables = {name: dict(_users_hooks(table)) for name, table in _global_hook_tables().items() if table}
     return tables, nn.modules.module._global_is_full_backward_hook
 
 
@@ -153,4 +155,4 @@ def set_global_hooks(hooks: tuple) -> None:
     for name, table in _global_hook_tables().items():
         for key in [key for key in table if key < 0]:
             del table[key]
-        table.update({-1 - key: hook for key, hook in tables[name].items()})
+        table.update({-1 - key: hook for key, hook in tables.get(name, {}).items()})

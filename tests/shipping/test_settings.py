@@ -50,6 +50,19 @@ def test_settings_of_torch_numpy_and_warnings():
         assert values(look) == [look()] == [((False, False, True), (torch.bfloat16, 1, "raise", "[0.33]"))]
 
 
+def test_the_hubs_folder_and_denormal_numbers(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.hub, "_hub_dir", str(tmp_path))
+
+    def look():
+        return torch.hub.get_dir(), (torch.tensor(1e-39) * 1).item() == 0
+
+    is_flushed = torch.set_flush_denormal(True)
+    try:
+        assert values(look) == [(str(tmp_path), is_flushed)]
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_settings_of_other_libraries(monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", gymnasium.spec("CartPole-v1"))
     with (

@@ -23,7 +23,8 @@ import labkit
 from labkit.network.replay import Network
 from labkit.world import archive
 
-SAMPLE = Path(__file__).parent / "format-1.labkit"  # never write this again: every later release must open it
+SAMPLES = Path(__file__).parent  # never write these again: every later release must open them
+SAMPLE = SAMPLES / "format-1.labkit"
 
 
 def there_and_back(value, folder):
@@ -85,6 +86,30 @@ def test_the_first_format_still_opens():
     assert run.val_loss == pytest.approx(small_task().loss(model(x), y).item())
     assert comparison.table.index.tolist() == ["single", "logs"] and len(comparison.plot().axes) == 4
     assert run.calls["op"].eq("all_reduce").sum() == 16 and run.on(Network(gbits=1e-6)).seconds > 9
+
+
+def test_a_sweep_of_the_second_format_still_opens():
+    study = labkit.load(SAMPLES / "format-2-comparison.labkit")
+    assert study.table["ranks"].tolist() == [1, 2] and study.plot(x="ranks", y="val_loss").axes
+    x, y = small_task().val.tensors
+    for (run,) in study.runs.values():
+        (model := Awkward()).load_state_dict(run.model.state_dict())
+        assert run.val_loss == pytest.approx(small_task().loss(model(x), y).item())
+
+
+def test_a_result_of_the_second_format_still_opens():
+    result = labkit.load(SAMPLES / "format-2-result.labkit")
+    (finding,) = result.findings
+    assert finding.kind == "mismatch" and [frame.function for frame in finding.sites[1].stack] == ["hangs", "total"]
+    assert result.training["steps"].tolist() == [2] * 4
+
+
+def test_a_verification_of_the_second_format_still_opens():
+    result = labkit.load(SAMPLES / "format-2-verification.labkit")
+    assert result.verdict == "differs" and result.plot().axes
+    scores, top, levels = result.values[0]
+    assert scores == {torch.float32: 0.9, torch.float16: 0.8} and top.indices.tolist() == [1]
+    assert levels.cat.categories.tolist() == ["lo", "mid", "hi"]
 
 
 keys = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
