@@ -1,9 +1,11 @@
 """Starting ranks: fresh ones, the very first ones, and live ones."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import one_step
 import psutil
@@ -45,11 +47,16 @@ def measure() -> list[Row]:
     with labkit.World(2) as world:
         live_call = timed(lambda: world.run(one_step.step))
         again, live = medians(21, fresh, lambda: medians(5, live_call)[0])
+    with mock.patch.dict(os.environ, LABKIT_START_METHOD="spawn"):
+        medians(3, fresh)  # which starts the interpreters
+        (reused,) = medians(21, fresh)
+    stop_servers()
     idle = max(labkit.run(private_megabytes, ranks=16).values)
     return [
         (f"mp.spawn ({spawned:.2f} s) over 2 fresh ranks ({warm:.3f} s)", spawned / warm, ">= 50"),
         (f"2 fresh ranks ({ours:.3f} s) over a bare fork ({forked:.3f} s)", ours / forked, "<= 1"),
         (f"the first call ({first:.2f} s) over mp.spawn", first / spawned, "<= 1"),
         (f"fresh ranks over a call on a live world ({live * 1e3:.1f} ms)", again / live, ">= 8"),
+        (f"mp.spawn over 2 reused interpreters ({reused:.3f} s)", spawned / reused, ">= 15"),
         ("MB of private memory in an idle rank, of 16", idle, "<= 25"),
     ]

@@ -176,7 +176,7 @@ class World:
         if self._in_use.acquire(blocking=False):
             self._in_use.release()
         elif launch:
-            launch.lease.wire.hang_up()  # another thread is waiting for the ranks, so they are killed
+            launch.allocation.wire.hang_up()  # another thread is waiting for the ranks, so they are killed
         with self._in_use:
             self._discard()
 

@@ -69,7 +69,10 @@ class HangDetector:
             self.history = [past for past in self.history[-3:] if past.keys() == statuses.keys()] + [statuses]
         else:
             self.history = []
-        return self._deadlock() or self._give_notice(statuses)
+        found = self._deadlock()
+        if not found:
+            self._give_notice(statuses)
+        return found
 
     def _deadlock(self) -> Finding | None:
         if not self.history:

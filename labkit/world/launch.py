@@ -66,13 +66,13 @@ class Launch:
         self._owned.callback(os.close, self.agreement)
         self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # by descriptor, as it may have no name
         self._owned.callback(os.close, self._folder)
-        self.lease = start_ranks(self.options, timeout)
-        self._owned.callback(self.lease.end)
-        self.scratch = self.lease.scratch
+        self.allocation = start_ranks(self.options, timeout)
+        self._owned.callback(self.allocation.end)
+        self.scratch = self.allocation.scratch
         self.store = f"{self.scratch}/store"  # the file in which the ranks make their groups
-        self._on(self.lease.wire, self._hear_server)
-        self._on(self.lease.listener, self._accept)
-        for rank, pid in enumerate(self.lease.pids):
+        self._on(self.allocation.wire, self._hear_server)
+        self._on(self.allocation.listener, self._accept)
+        for rank, pid in enumerate(self.allocation.pids):
             self.add(pid, rank)
 
     @property
@@ -97,7 +97,7 @@ class Launch:
         return process
 
     def _accept(self) -> None:
-        work = Wire(self.lease.listener.accept()[0].detach())
+        work = Wire(self.allocation.listener.accept()[0].detach())
         self._unnamed.add(work)
         self._on(work, self._hear_hello, work)
 
@@ -138,7 +138,7 @@ class Launch:
                     key.data()
             except (EOFError, ConnectionError):
                 self._forget(key.fileobj)
-                self.server_died |= key.fileobj is self.lease.wire
+                self.server_died |= key.fileobj is self.allocation.wire
             except BaseException as error:
                 if isinstance(key.fileobj, Wire):  # half a message may have been read
                     self._forget(key.fileobj)
@@ -152,7 +152,7 @@ class Launch:
             self.listen(min(deadline - time.monotonic(), 0.02))
 
     def _hear_server(self) -> None:
-        (pid, status), _ = self.lease.wire.receive()
+        (pid, status), _ = self.allocation.wire.receive()
         self.processes[pid].exit_status = status
         self.processes[pid].gone_at = time.monotonic()
 
@@ -271,7 +271,7 @@ class Launch:
 
     def stop(self, signum: int = signal.SIGTERM, grace: float = GRACE) -> None:
         """Let the processes end in order. Whatever is left is killed when the launch is closed."""
-        are_reused = self.lease.server.method == "spawn" and self.options.script_variables is None
+        are_reused = self.allocation.server.method == "spawn" and self.options.script_variables is None
         was_stopped, self._is_stopped = self._is_stopped, True
         if was_stopped or (not are_reused and all(map(_has_wound_down, self.processes.values()))):
             return
@@ -317,8 +317,11 @@ class Launch:
                 self.finish_output()
 
     def _close_channels(self) -> None:
-        for connection in [self._selector, *self._unnamed, *self.processes.values()]:
+        self._selector.close()
+        for connection in self._unnamed:
             connection.close()
+        for process in self.processes.values():
+            process.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from labkit.common.files import anonymous_file as anonymous_file
-from labkit.common.files import close_all as close_all
 from labkit.watch.record import Call
 from labkit.watch.status import Ending
 from labkit.world.options import Options

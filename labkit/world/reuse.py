@@ -39,13 +39,14 @@ from labkit.common import patches
 from labkit.common.files import close_all
 from labkit.common.frames import LABKIT, STDLIB, is_users, package_of
 from labkit.watch import hooks
-from labkit.world import attach, exiting, rank, torch_internals
+from labkit.world import attach, exiting, outsiders, rank, torch_internals
 from labkit.world.snapshot import Snapshot
 from labkit.world.wire import Wire
 
 # Others may read RANK as they are imported, as Lightning does, so they must not be imported ahead of a run.
 _IMPORTED_AHEAD = {"torch", "numpy", "scipy", "sklearn", "pandas", "matplotlib", "gymnasium", "tqdm", "sympy", "labkit"}
 _MOST_GROWTH = 150 << 20  # bytes
+_MOST_NEW_FDS = 4  # the work socket, and those by which torch reaches the managers of its shared memory
 _TORCH_GETTERS = (
     "is_grad_enabled is_inference_mode_enabled is_anomaly_enabled get_default_dtype get_deterministic_debug_mode "
     "get_float32_matmul_precision get_num_interop_threads cuda.is_initialized"
@@ -79,7 +80,7 @@ class _Baseline:
         self._fds = psutil.Process().num_fds()
 
     def restore(self) -> bool:
-        """Whether nothing is left of the run, except for its work socket."""
+        """Whether nothing is left of the run."""
         if _state() != self._state:
             return False
         rank.set_environ(self._environ)
@@ -95,7 +96,9 @@ class _Baseline:
             os.close(arenas.pop().fd)  # type: ignore[attr-defined]
         gc.collect()
         process = psutil.Process()
-        return process.memory_info().rss <= self._memory + _MOST_GROWTH and process.num_fds() <= self._fds + 1
+        return (
+            process.memory_info().rss <= self._memory + _MOST_GROWTH and process.num_fds() <= self._fds + _MOST_NEW_FDS
+        )
 
 
 def main(server_fd: str, imports_fd: str) -> None:
@@ -181,7 +184,7 @@ def _state() -> list[object]:
     limits = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
     return [
         [thread.is_alive() for thread in threading.enumerate()],
-        process.children(),
+        outsiders.have_other_children({process.pid}),
         process.nice(),
         getattr(process, "cpu_affinity", list)(),
         list(map(signal.getsignal, signals)),

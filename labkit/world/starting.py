@@ -25,7 +25,7 @@ from labkit.world.wire import Wire
 _LONGEST_TEMPORARY_FOLDER = 60  # bytes; a socket's path has about 100, and the scratch folder holds sockets
 
 
-class Lease:
+class Allocation:
     """Ranks, their scratch folder and the socket that listens in it. They last until `end`, or the caller's death."""
 
     def __init__(self, server: ForkServer) -> None:
@@ -84,20 +84,20 @@ class Lease:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def start_ranks(options: Options, timeout: float) -> Lease:
+def start_ranks(options: Options, timeout: float) -> Allocation:
     """A server that turns out to be dead is replaced, once."""
     server = None
     for _ in range(2):
         server = fork_server(options.start_method, instead_of=server)
-        lease = Lease(server)
+        allocation = Allocation(server)
         try:
-            lease.start(options, timeout)
-            return lease
+            allocation.start(options, timeout)
+            return allocation
         except BaseException as error:
-            lease.end()
+            allocation.end()
             if not isinstance(error, EOFError):
                 raise
-    raise RuntimeError(f"labkit's fork server did not start. Run `labkit doctor`.\n{lease.server.last_words()}")
+    raise RuntimeError(f"labkit's fork server did not start. Run `labkit doctor`.\n{allocation.server.last_words()}")
 
 
 def _temporary_folder() -> str:

@@ -150,7 +150,7 @@ class Supervisor:
         self.launch.drain_output(first)
         last_words = "\n".join(self.launch.relay.last_errors[first.label])
         if not first.is_attached and not first.is_worker:  # it still wrote where the server does
-            last_words = self.launch.lease.server.last_words()
+            last_words = self.launch.allocation.server.last_words()
         return crash_finding(first.rank, first.exit_status or 0, self.launch.dumped_place(first), last_words)
 
     def _mismatch(self, differing: Call) -> Finding:

@@ -1,6 +1,8 @@
 """LABKIT_START_METHOD=spawn: ranks are interpreters that are used again, and carry nothing over."""
 
 import decimal
+import gc
+import glob
 import logging
 import multiprocessing
 import os
@@ -124,6 +126,26 @@ def test_nothing_that_a_run_changes_in_python_reaches_the_next(tmp_path, monkeyp
     assert healthy(look, ranks=1) == fresh and pids(1) == set(used)
     draws = [healthy(fn, ranks=1)[0] for fn in (change, draw, change, draw)][1::2]
     assert len({*draws[0], *draws[1]}) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
+@pytest.mark.parametrize("hangs", [False, True])
+def test_no_file_is_left_under_macos_way_of_sharing(monkeypatch, hangs):
+    def main(shared):
+        global kept
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        kept = shared, torch.ones(1).share_memory_()
+        if hangs:
+            dist.recv(torch.ones(1), 1 - dist.get_rank())
+
+    used = pids()
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_system")
+    shared = torch.ones(1).share_memory_()
+    diagnose("deadlock", main, shared) if hangs else healthy(main, shared)
+    del shared
+    gc.collect()
+    assert [name for pid in (os.getpid(), *used) for name in glob.glob(f"/dev/shm/torch_{pid}_*")] == []
+    assert pids() == used
 
 
 def test_launches_leak_nothing_in_a_rank():
