@@ -199,31 +199,22 @@ def test_a_rank_that_is_started_late_is_waited_for(run):
     assert (ran.status, ran.kinds) == (0, []), ran.err
 
 
-def test_a_worker_that_is_cut_off_while_it_connects(run):
-    """Rank 1 is gone once it has put its address in the store, so gloo itself fails on rank 0."""
+def test_a_worker_that_is_cut_off_is_not_blamed_for_gloos_error(run):
     ran = run("""
-        import datetime
-        class Store(dist.Store):
-            def __init__(self, rank):
-                super().__init__()
-                self.rank, self.shared = rank, dist.FileStore("store", -1)
-            def set(self, key, value):
-                self.shared.set(key, value)
-                if self.rank == 1:
-                    os._exit(0)
-                multiprocessing.connection.wait([gone])
-            def get(self, key):
-                return self.shared.get(key)
-            def wait(self, keys, *timeout):
-                self.shared.wait(keys)
         def work(rank):
-            limit = datetime.timedelta(seconds=1)
-            dist.init_process_group("gloo", store=Store(rank), rank=rank, world_size=2, timeout=limit)
-        import multiprocessing.connection
-        gone = start(work, 1).sentinel
-        start(work, 0).join()
+            join(rank)
+            if rank:
+                os._exit(3)
+            try:
+                dist.recv(torch.ones(1), 1)
+            except RuntimeError as error:
+                print(str(error).splitlines()[0])
+                raise
+        for worker in [start(work, rank) for rank in (0, 1)]:
+            worker.join()
     """)
-    assert ran.kinds == ["error"] and "connectFullMesh" in ran.err and "call dist.barrier() first" in ran.err, ran.err
+    assert "gloo/transport" in ran.lines[0], ran.lines
+    assert ran.kinds == ["crash"] and "Rank 1 ended with status 3" in ran.err, ran.err
 
 
 def test_the_parents_output_is_its_own_from_the_first_line(run):
