@@ -50,6 +50,7 @@ FINDINGS = {
     "ema_copied_back_on_rank0": "drift",
     "flat_average_skips_missing_gradients": "mismatch",
     "gradient_penalty_misses_last_bias": "ddp",
+    "hogwild_forks_after_evaluating": "deadlock",
     "patience_reset_on_rank0_only": "deadlock",
     "rollout_queued_with_its_graph": "deadlock",
     "unscale_before_averaging": "drift",
@@ -59,7 +60,7 @@ FACTS = {
     "layer_norm_clipped_on_rank0_only": "began with equal copies of norm.weight and norm.bias",
 }
 ONLY_VERIFY_NAMES_THE_LINE = {"ema_copied_back_on_rank0"}
-REPORTS = sorted(path for path in (HERE / "reports").glob("*.py") if path.stem != "hogwild_forks_after_evaluating")
+REPORTS = sorted((HERE / "reports").glob("*.py"))
 
 
 def run_script(path, flags, folder):
@@ -74,7 +75,6 @@ def test_question(name, tmp_path, capfd):
     flags, kinds, patterns = ANSWERS[name]
     report = run_script(HERE / "questions" / f"{name}.py", flags, tmp_path)
     output = capfd.readouterr().err
-    print(output)
     assert [finding["kind"] for finding in report["findings"]] == kinds
     assert [pattern for pattern in patterns if not re.search(pattern, output)] == []
     assert "no findings" not in output
@@ -90,7 +90,8 @@ def test_report(path, tmp_path):
         result = outcome(program["main"], ranks=program["RANKS"])
         findings, facts = [finding.to_json_data(public=True) for finding in result.findings], result.facts
         assert not result.failed_checks
-    print(*(finding["text"] for finding in findings), *facts, sep="\n")
+    if path.stem == "hogwild_forks_after_evaluating" and not findings:
+        pytest.skip("this OpenMP survives a fork, or has only one thread")
     assert [finding["kind"] for finding in findings][:1] == ([FINDINGS[path.stem]] if path.stem in FINDINGS else [])
     shown = [finding["text"] for finding in findings]
     shown += [fact for fact in facts if any(words in fact for words in FACTS.values())]

@@ -309,7 +309,7 @@ class Ledger:
     def notes(self) -> Any:
         entries = [] if self.is_resting else self.models.entries()
         replicated = {entry for replica in self.replicas.values() for entry in replica.entries}
-        trained = {entry.model for entry in entries if entry.steps} - {-1}
+        trained = {entry.model for entry in entries if entry.steps or entry.gradients} - {-1}
         rows = [
             entry.row(name=name, is_replica=entry in replicated, is_beside_trained=entry.model in trained)
             for entry, name in unique_names(entries).items()

@@ -30,7 +30,7 @@ def facts(evidence: Evidence) -> Iterator[str]:
     if len({(row.rank, row.memory) for row in shared}) > len(memories):
         who = counted(len({row.rank for row in shared}), evidence.noun)
         gradients = "shared too" if any(row.shares_gradient for row in shared) else "private"
-        steps = _steps(evidence, [row for row in rows if row.memory], alone="only ")
+        steps = _steps(evidence, [row for row in rows if row.memory], is_shared=True)
         yield f"{who} share {counted(len(memories), 'parameter')}. Their gradients are {gradients}: {steps}."
     elif trained:
         names = dict.fromkeys(row.name for row in rows if row.steps)
@@ -84,7 +84,7 @@ def _add_up(evidence: Evidence) -> list[Row]:
     return [Row(**row) for row in rows.values()]
 
 
-def _steps(evidence: Evidence, rows: Iterable[Row], alone: str = "") -> str:
+def _steps(evidence: Evidence, rows: Iterable[Row], is_shared: bool = False) -> str:
     steps: dict[int, int] = {}
     for row in rows:
         if row.steps:
@@ -93,8 +93,6 @@ def _steps(evidence: Evidence, rows: Iterable[Row], alone: str = "") -> str:
         return "no step was seen"
     least, most = min(steps.values()), max(steps.values())
     times = counted(most, "time") if least == most else f"{least:,} to {most:,} times"
-    return (
-        f"{evidence.who(steps)} stepped {times} each"
-        if len(steps) > 1
-        else f"{alone}{evidence.who(steps)} stepped, {times}"
-    )
+    if len(steps) > 1:
+        return f"{evidence.who(steps)} stepped {times} each"
+    return f"only {evidence.who(steps)} stepped, {times}" if is_shared else f"{evidence.who(steps)} stepped {times}"
