@@ -21,10 +21,10 @@ _UNPAIRED = (
 )
 
 
-def first_errors(endings: dict[int, Ending], echoes: bool = False) -> dict[int, Failure]:
+def first_errors(endings: dict[int, Ending], lost_peer: bool = False) -> dict[int, Failure]:
     """In order of time: the ranks' own errors, or else those that only tell of a lost peer."""
     in_order = sorted(endings.items(), key=lambda item: item[1].at)
-    return {rank: end.failure for rank, end in in_order if end.failure and end.failure.lost_peer == echoes}
+    return {rank: end.failure for rank, end in in_order if end.failure and end.failure.lost_peer == lost_peer}
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Diagnosis:
         unwinding = {rank: status.unwinding for rank, status in self.statuses.items() if status.unwinding}
         suspects = {rank: failure for rank, failure in (exits | unwinding).items() if rank in involved}
         failures = first_errors(self.endings) or {rank: one for rank, one in suspects.items() if not one.lost_peer}
-        failures = failures or first_errors(self.endings, echoes=True)
+        failures = failures or first_errors(self.endings, lost_peer=True)
         return self.error(failures) if failures else None
 
     def _not_running(self) -> dict[int, str]:

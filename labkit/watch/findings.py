@@ -81,12 +81,6 @@ class Finding:
         others = dict(data.get("_others", {}))  # the first format of a saved file has them as pairs
         return msgspec.convert(data | {"_others": others}, cls, strict=False)  # which reads "inf" and "nan" too
 
-    _to_data = to_json_data
-
-    @classmethod
-    def _from_data(cls, data: dict[str, Any]) -> Self:
-        return cls.from_json_data(data)
-
     def _rows(self) -> list[tuple[str, str, str, str]]:
         """A row per rank; ranks that did the same thing at the same line share one."""
         alike: dict[tuple[str, str, str], list[int]] = {}

@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from labkit.common.torch_internals import never_compiled as never_compiled
-from labkit.common.torch_internals import out_of_sight as out_of_sight
-
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 Target = tuple[Any, str]  # a class or a module, and the name of one of its functions
 MAKE_GROUP: Target = dist.distributed_c10d, "_new_process_group_helper"
