@@ -115,7 +115,7 @@ def _had_same_inputs(one: Step, ranks: list[Step]) -> bool:
         fits = np.isclose(sum(shards), whole, rtol=2e-5) | np.isclose(shards, whole, rtol=2e-5).all(axis=0)
         adds_up, *totals_fit = fits  # the count of elements, and then the sums
         is_padded = is_fed and not adds_up and not is_float  # a longer batch has more of the padding token
-        is_one_shard = not is_fed and are_alike(shards) and sum(shards)[0] == whole[0]
+        is_one_shard = not is_fed and are_alike(shards) and np.sum(shards, 0)[0] == whole[0]
         if not (all(totals_fit) or is_padded or is_one_shard):
             return False
     return is_fed or bool(one.inputs)
