@@ -70,8 +70,8 @@ class Judge:
     def difference(self) -> Difference | None:
         """The first."""
         found = list(filter(None, [self.replicas.difference, *self.oracle.differences()]))
-        if not found and not self.is_compared:
-            return self.averaging.difference()
+        if not found and not (self.is_compared and self.oracle.saw_rows):
+            found = list(filter(None, [self.averaging.difference()]))
         if not found and self.one_goes_on and not self.oracle.is_fed:
             hint = "The number of steps depends on the world size, and the batches do not."
             return Difference(self.steps, UPDATE, "the ranks stop, and one process goes on", [], hint)

@@ -44,6 +44,7 @@ class Oracle:
         self.tolerances: list[float] = []
         self.doubt = ""  # why later steps prove nothing
         self.is_fed = False
+        self.saw_rows = False  # which it cannot if the program uses neither a loader nor a module
         self.notes: dict[str, str] = {}  # by the optimizer's setting
         self._largest = 0.0  # of any gradient so far
         self._roughest: dict[str, float] = collections.defaultdict(float)  # tolerance of each gradient, as a share
@@ -55,6 +56,7 @@ class Oracle:
             return
         one = references[0]
         self.is_fed = "fed" in one.seen
+        self.saw_rows = self.is_fed or bool(one.inputs)
         dtypes = [own for step in (one, *ranks) for own in step.seen if isinstance(own, torch.dtype)]
         rounding = _LAST_PLACES * max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes))
         gradients = self._measure_gradients(ranks, references, rounding)
@@ -70,9 +72,11 @@ class Oracle:
         floor = 0.01 * self._largest  # near a minimum, a gradient is mostly rounding
         tolerance = max((ratio(own.tolerance, max(own.size, floor)) for own in gradients.values()), default=math.inf)
         doubt = evidence.doubt(one, ranks)
+        # A match under doubt counts, but not if one process is simply rank 0 again, drawing its batches by hand.
+        is_by_hand = number == 1 and one.inputs and not self.is_fed
         if not all(np.isfinite(own).all() for own in one.sketches["gradient"].values()):
-            self.doubt = f"at step {number}, the gradient is NaN or infinite in one process too"
-        elif doubt and (found or tolerance > _COARSEST or len(gradients) < len(ranks[0].settings)):
+            self.doubt = f"at step {number}, one process's gradient is NaN or infinite"
+        elif doubt and (found or is_by_hand or tolerance > _COARSEST or len(gradients) < len(ranks[0].settings)):
             self.doubt = f"at step {number}, {doubt}"
         else:
             self._found = [*self._found, *found][:100]

@@ -39,7 +39,8 @@ class Replicas:
                 self._share_gradients.add(name)
         all_agree = gradients and all(map(are_alike, gradients.values()))
         if all_agree:
-            self._share_gradients.update(gradients)
+            trained = [name for name, rows in gradients.items() if rows.any()]
+            self._share_gradients.update(trained or gradients)
         if all_agree or (one and all(step.shapes.items() >= one.shapes.items() for step in ranks)):
             self._hold_whole_model = True
 

@@ -17,7 +17,10 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from labkit.common.tensors import map_leaves
+import numpy as np
+import torch
+
+from labkit.common.tensors import leaves, map_leaves
 from labkit.common.words import counted
 from labkit.debug.verify.exchange import CLOSED, ENDED, Exchange, Plan
 from labkit.debug.verify.judge import Judge, TakesBatchesInTurn
@@ -67,7 +70,7 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
     notes = witness.replicas.notes(witness.steps) + judge.notes()
     if witness.plan.autocast:
         notes.append("A further run, with autocast on, compared the ranks with each other.")
-    if alone and not failure_of(alone.findings) and alone.values[0] is not None:
+    if alone and any(isinstance(_plain(leaf), int | float) for leaf in leaves(alone.values)):
         notes.append(f"One process returned {_short(alone.values[0])}, and the ranks {_short(result.values)}.")
     first = difference and difference.step
     outcome = Outcome(verdict, words, notes, first, oracle.gradients, oracle.updates, oracle.tolerances)
@@ -124,4 +127,13 @@ def _how_it_ended(alone: Result | None, judge: Judge) -> str:
 
 
 def _short(value: Any) -> str:
-    return reprlib.repr(map_leaves(lambda leaf: float(f"{leaf:.5g}") if isinstance(leaf, float) else leaf, value))
+    return reprlib.repr(map_leaves(_plain, value))
+
+
+def _plain(leaf: Any) -> Any:
+    """A number to five digits, and anything else by the name of its class."""
+    if isinstance(leaf, torch.Tensor | np.generic) and not leaf.ndim:
+        leaf = leaf.item()
+    if isinstance(leaf, float):
+        return float(f"{leaf:.5g}")
+    return leaf if isinstance(leaf, int | None) else type(leaf).__name__

@@ -138,3 +138,17 @@ def test_one_hot_rows_are_told_apart():
         regress(torch.eye(4)[torch.randint(4, (3, 8), generator=torch.Generator().manual_seed(dist.get_rank()))])
 
     assert verified(main).verdict == "unknown"
+
+
+def test_a_step_that_uses_only_rank_0s_batch_is_not_equal():
+    """One process draws rank 0's batches too, so their gradients are the same."""
+
+    def main():
+        torch.manual_seed(0)
+        model = nn.Linear(4, 2)
+        model(torch.randn(2, 8, 4)[dist.get_rank()]).square().mean().backward()
+        for parameter in model.parameters():
+            dist.broadcast(parameter.grad, 0)
+        torch.optim.SGD(model.parameters()).step()
+
+    assert "one rank's gradient only, that of rank 0" in verified(main).findings[0].hint

@@ -190,10 +190,10 @@ def test_one_row_of_a_large_table_is_not_missed():
 
 UNKNOWN = {
     "no torch.optim optimizer took a step": dist.barrier,
-    "NaN or infinite in one process too": lambda: train(lr=lambda: torch.inf),
+    "one process's gradient is NaN or infinite": lambda: train(lr=lambda: torch.inf),
     "Verify in float32": lambda: train(dtype=torch.bfloat16, wrap=DDP),
     "every rank computed the same gradient": lambda: train(average=id, shard=lambda *_: slice(None)),
-    "every gradient was zero": lambda: train(average=each(torch.zero_)),
+    "every gradient was zero": lambda: train(wrap=lambda model: lambda x: 0 * model(x)),
     "cannot run as one process.*ZeroDivisionError": lambda: 1 / (dist.get_world_size() - 1) and train(),
     "draws random numbers": lambda: train(middle=nn.RReLU),
 }
