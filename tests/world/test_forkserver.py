@@ -57,7 +57,7 @@ def test_a_torch_that_lacks_a_private_name_runs_unwatched_and_says_so_once(own_s
 
     with labkit.World() as world:  # calls cannot be counted, so an error on one rank might have left one behind
         assert "kept their" in diagnose("error", lambda: 1 / 0, launch=world.run).hint
-        assert "variables are gone" in diagnose("error", lambda: 1 / dist.get_rank(), launch=world.run).hint
+        assert "default group anew" in diagnose("error", lambda: 1 / dist.get_rank(), launch=world.run).hint
         assert healthy(total, launch=world.run) == [2, 2]
 
 
