@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -115,6 +116,8 @@ def try_arguments(real: dist.ProcessGroup, dispatch: Callable[[dist.ProcessGroup
         options = gloo._Options()  # type: ignore[attr-defined]
         options._devices = [gloo.create_device(interface=LOOPBACK, lazy_init=True)]
         store = dist.HashStore()
+        options._timeout = timedelta(milliseconds=20)  # the call then gives up, so that the group can be freed
+        store.set_timeout(options._timeout)
         group = dist.ProcessGroup(store, rank, size)
         group._set_default_backend(kind)
         group._register_backend(torch.device("cpu"), kind, gloo(store, rank, size, options))  # type: ignore[arg-type]
