@@ -9,7 +9,7 @@ import torch
 
 from labkit.world.options import usable_cores
 
-BENCHMARKS = ["launch", "watching", "training", "scaling", "embeddings", "network", "recording"]
+BENCHMARKS = ["launch", "watching", "training", "scaling", "embeddings", "network", "recording", "verifying"]
 
 if __name__ == "__main__":
     print(f"{usable_cores()} cores, Python {platform.python_version()}, torch {torch.__version__}")
