@@ -32,7 +32,7 @@ def with_task(source, **constants):
     lesson = edited("12", **constants)
     (cell,) = [cell for cell in lesson.cells if "your-task" in cell.metadata.get("tags", [])]
     cell.source = source
-    (end,) = [index for index, cell in enumerate(lesson.cells) if cell.source.startswith("## To several machines")]
+    (end,) = [index for index, cell in enumerate(lesson.cells) if "## To several machines" in cell.source]
     assert not any(re.search(r"\btask\b", cell.source) for cell in lesson.cells[end:] if cell.cell_type == "code")
     del lesson.cells[end:]
     return lesson
