@@ -5,6 +5,7 @@ a class, a registered hook, a logger's level and an import alike, with no list o
 held in C, such as torch's default dtype, is beyond it: see `reuse`.
 """
 
+import abc
 import collections
 import contextlib
 import functools
@@ -32,6 +33,8 @@ class Snapshot:
         self._classes = {id(*gc.get_referents(vars(kind))): kind for kind in _instances(type, objects)}
         caches = _instances(_CACHE, objects)
         self._empty_caches = [cache for cache in caches if not cache.cache_info().currsize]
+        self._abstract = _instances(abc.ABCMeta, objects)
+        self._unregistered = [kind for kind in self._abstract if not vars(abc)["_get_dump"](kind)[0]]
         by_id = dict(zip(map(id, dicts), dicts))
         for held in gc.get_referents(*caches):
             by_id.pop(id(held), None)
@@ -51,6 +54,11 @@ class Snapshot:
                 self._put_back(kind, container, copy)
         for cache in self._empty_caches:
             cache.cache_clear()
+        # An abstract class makes its sets on first use, and dates its cached answers with a counter that is held in C.
+        for abstract in self._unregistered:
+            abstract._abc_registry_clear()
+        for abstract in self._abstract:
+            abstract._abc_caches_clear()
 
     def _put_back(self, kind: Any, container: Any, copy: Any) -> None:
         owner = self._classes.get(id(container))

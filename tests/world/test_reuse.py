@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Awaitable, Mapping, Sequence
 
 import numpy as np
 import psutil
@@ -90,6 +91,7 @@ def test_nothing_that_a_run_changes_in_python_reaches_the_next(tmp_path, monkeyp
             list(__import__("users_module").seen),
             [name for name in ("left", "left_by_exec") if name in globals() or hasattr(sys.modules["__main__"], name)],
             [hasattr(owner, "left") for owner in (torch, torch.Tensor, torch.save, logging.root)],
+            [isinstance({}, Mapping), isinstance(1, Sequence), isinstance(1, Awaitable)],
             nn.Identity()(1),
             nn.ReLU()(torch.ones(())).item(),
             [os.environ.get("LEFT"), os.getcwd(), len(sys.path), len(warnings.filters), os.umask(0o22)],
@@ -103,6 +105,8 @@ def test_nothing_that_a_run_changes_in_python_reaches_the_next(tmp_path, monkeyp
         __import__("users_module").seen.append(1)
         for owner in (torch, torch.Tensor, torch.save, logging.root):
             owner.left = 1
+        Sequence.register(int)
+        Awaitable.register(int)
         nn.Identity.forward = lambda *_: 2
         nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output * 3)
         os.environ["LEFT"] = "1"
