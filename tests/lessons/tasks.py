@@ -6,7 +6,7 @@ x = torch.randn(600, 8, generator=torch.Generator().manual_seed(0))
 rows = torch.utils.data.TensorDataset(x, x.sum(dim=1, keepdim=True))
 train, val = torch.utils.data.random_split(rows, [500, 100], torch.Generator().manual_seed(0))
 task = labkit.Task(model=lambda: nn.Linear(8, 1), train=train, val=val, loss=nn.MSELoss(),
-                   optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+                   optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.2))
 """
 
 # No validation set; float64, dropout and BatchNorm; a frozen layer, and one that is never used.
