@@ -9,7 +9,13 @@ from labkit.training.job import Job
 from labkit.training.needs import Needs, steps_by_name
 
 
-@Needs(weights="replicas", combines="gradients", options={"every": steps_by_name}, submodules="every")
+@Needs(
+    weights="replicas",
+    combines="gradients",
+    options={"every": steps_by_name},
+    submodules="every",
+    carries_over="accumulate",
+)
 def cadence(job: Job, every: Mapping[str, int] | None = None, accumulate: bool = False) -> None:
     """With `accumulate`, a part steps on the mean of its gradients since its last step, and not on the latest."""
     model = job.model

@@ -22,6 +22,7 @@ class Needs:
     one_rank: bool = False
     options: Mapping[str, Callable[[str, Any], object]] = field(default_factory=dict)  # a check for each
     submodules: str = ""  # the option whose keys name submodules of the model
+    carries_over: str = ""  # the option with which it keeps something from one epoch for the next
 
     def __call__(self, strategy: Function) -> Function:
         vars(strategy)["needs"] = self

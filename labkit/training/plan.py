@@ -60,7 +60,8 @@ class Plan:
         self.ignore = check_ignore(self.ignore)
         self._check_options()
         self.policy = self._choose_policy()
-        world = replace(self._choose_world(), ignore=self.ignore)
+        # The race check listens for the rest of the process's life, and a built-in strategy has no race to find.
+        world = replace(self._choose_world(), ignore=(*self.ignore, "race") if self.needs.combines else self.ignore)
         self.slow_rank = _check_slow_rank(self.slow_rank, world.ranks)
         self.world = replace(world, ranks=1, devices=world.devices[:1]) if self.needs.one_rank else world
         self.workers = self.world.ranks
@@ -94,6 +95,11 @@ class Plan:
             raise ValueError(f"{self.name} cannot train {self.task.name!r} on several ranks. {self.probe.refusal}")
 
     def _check_needs(self) -> None:
+        if self.policy.by == "caller" and self.options.get(self.needs.carries_over):
+            raise ValueError(
+                f"evaluate={self.evaluate!r} starts new workers after each epoch, so {self.name} would lose what "
+                f"{self.needs.carries_over} keeps. Use 'pause'."
+            )
         if self.needs.weights in ("replicas", "shards"):
             self.refuse_replicas()
         if self.needs.weights == "shards":

@@ -62,9 +62,11 @@ class Caller:
     from_python: bool  # so Python gets the handle, and not torch's C++
     waits_at_once: bool  # send and recv call isend and irecv, and wait
     last_frames: list[int]  # the depths of the user's frames after whose return the program ends
-    codes: list[CodeType]  # held, so that no other code gets their ids
+    codes: list[CodeType]  # held, so that no other code gets their addresses
 
 
+outermost: FrameType | None = None  # the frame of labkit's that called the work; those beyond it say nothing
+_address = object.__hash__  # as good as id(), which would call every audit hook
 _callers: dict[tuple[int, ...], Caller] = {}
 
 
@@ -73,9 +75,9 @@ def identify(innermost: FrameType | None) -> tuple[Caller, list[FrameType]]:
     frames: list[FrameType] = []
     key: list[int] = []
     frame = innermost
-    while frame is not None:  # not `walk`, since this runs at every call
+    while frame is not None and frame is not outermost:  # not `walk`, since this runs at every call
         frames.append(frame)
-        key += id(frame.f_code), frame.f_lasti
+        key += _address(frame.f_code), frame.f_lasti
         frame = frame.f_back
     caller = _callers.get(tuple(key))
     if caller is None and _works_for_main_thread(frames):

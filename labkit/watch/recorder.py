@@ -368,6 +368,7 @@ def call_keeping_frame(function: Callable, args: tuple) -> Any:
         if frame.f_code is function.__code__:  # unless its arguments were refused
             recorder.last_frames = [frame]
 
+    origins.outermost = sys._getframe()
     try:
         if inspect.isfunction(function) and is_users(function.__code__.co_filename) and not sys.getprofile():
             sys.setprofile(keep)  # its first event is the call on the next line
@@ -375,6 +376,7 @@ def call_keeping_frame(function: Callable, args: tuple) -> Any:
     finally:
         if sys.getprofile() is keep:
             sys.setprofile(None)
+        origins.outermost = None
         recorder.release_frames()
 
 

@@ -35,3 +35,8 @@ def test_it_equals_one_process_and_sends_only_what_is_due(accumulate, optimizer)
     assert distance(run.model, one_process(task, {"0": 1, "1.0": 3, "1.2": 2}, accumulate)) < 1e-5
     gradients = run.calls.query("rank == 0 and dtype == 'float32'")
     assert gradients["size"].sum() == 8 * 25 + 2 * 30 + 4 * 18 and run.samples == 44 and not run.findings
+
+
+def test_restarted_workers_would_lose_what_is_accumulated():
+    with pytest.raises(ValueError, match="would lose what accumulate keeps"):
+        labkit.train("cadence", labkit.tasks.digits(), every={"0": 3}, accumulate=True, evaluate="restart")
