@@ -90,8 +90,8 @@ class Diagnosis:
         return ipc.with_dropped_items(self._with_values(finding), self._notes_of("dropped"))
 
     def _with_values(self, finding: Finding) -> Finding:
-        ended = {rank: ending.status for rank, ending in self.endings.items() if ending.status}
-        return finding.with_values({rank: status.stack for rank, status in (self.statuses | ended).items()})
+        statuses = self.statuses | {rank: ending.status for rank, ending in self.endings.items()}
+        return finding.with_values({rank: status.stack for rank, status in statuses.items() if status})
 
     def _cause(self, involved: list[int]) -> Finding | None:
         """An exception outranks the mismatch or the deadlock that it causes."""

@@ -3,6 +3,8 @@ import torch
 from oracle import ADAM, MOMENTUM, batches_seen, distance, small_task, train
 from torch import nn
 
+import labkit
+
 
 def layers():
     return nn.Sequential(nn.Linear(4, 5), nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 3)))
