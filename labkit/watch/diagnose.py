@@ -90,8 +90,13 @@ class Diagnosis:
         return ipc.with_dropped_items(self._with_values(finding), self._notes_of("dropped"))
 
     def _with_values(self, finding: Finding) -> Finding:
-        statuses = self.statuses | {rank: ending.status for rank, ending in self.endings.items()}
-        return finding.with_values({rank: status.stack for rank, status in statuses.items() if status})
+        stacks = {rank: status.stack for rank, status in self.statuses.items()}
+        for rank, ending in self.endings.items():
+            if ending.status:
+                stacks[rank] = ending.status.stack
+            elif not self.record.watched:  # its status has only labkit's own frames
+                stacks.pop(rank, None)
+        return finding.with_values(stacks)
 
     def _cause(self, involved: list[int]) -> Finding | None:
         """An exception outranks the mismatch or the deadlock that it causes."""
