@@ -35,7 +35,8 @@ from labkit.training.task import CPU, build, build_own, fetch, loss_on, moved, s
 from labkit.training.turns import Turns
 from labkit.training.weights import Weights, bytes_in, copies_that_fit, copy_of, gathered, is_shard, load, tensors_of
 from labkit.watch import hooks
-from labkit.watch.recorder import current_recorder, span
+from labkit.watch.recorder import Recorder, current_recorder, span
+from labkit.watch.repeats import Repeats
 
 # The checks see the first steps and then rest, so that little of their work is in a run's time. A strategy that
 # declares what it combines, as the built-in ones do, has been tested, so the checks only look at how it meets the task.
@@ -133,7 +134,7 @@ class Worker:
                     if self.replica.is_asynchronous and self.shared.stop[0]:
                         return
                     if self.step == last_checked_step and recorder:
-                        recorder.checks.rest()
+                        self._watch_lightly(recorder)
                     if self._curve.is_due(self.step):
                         self._keep_point()
                     batch = feeder.batch(shard)
@@ -154,6 +155,12 @@ class Worker:
             self._peak.sample_between_steps()
         finally:
             self.turns.stop()
+
+    def _watch_lightly(self, recorder: Recorder) -> None:
+        """From here on, the checks rest and the loop's all_reduces are only counted and timed."""
+        recorder.checks.rest()
+        if not hooks.before_call:
+            self._until_it_returns.callback(Repeats(recorder).close)
 
     def _start_clock(self) -> None:
         plan, replica, report = self.plan, self.replica, self.report

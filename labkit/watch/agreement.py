@@ -55,6 +55,15 @@ class Agreement:
             finally:
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
+    def post_without_lock(self, rank: int, terms: Terms) -> bool:
+        """False if an earlier rank's terms differ. Two ranks that post in the same microsecond miss each other."""
+        at = _offset(terms)
+        posted = _SLOT.unpack_from(self._memory, at)
+        if posted[:2] == terms[:2]:
+            return posted[2] == terms[2]
+        _SLOT.pack_into(self._memory, at, *terms, rank, True)
+        return True
+
     def settle(self, rank: int, terms: list[Terms], accepted: bool) -> None:
         """Confirm this rank's terms, or withdraw them because torch rejected the call."""
         for own in terms:

@@ -1,10 +1,8 @@
 """Where watching enters torch: the hooks that hand each call, and each wait for one, to the recorder.
 
-    dist.all_gather, DDP's C++, DTensor, ...  ->  a c10d:: operator  ->  our kernel   ->  recorder  ->  gloo or NCCL
-    a blocking dist.all_reduce on the CPU     ->  ProcessGroup.allreduce, wrapped     ->  recorder  ->  gloo
+    dist.all_reduce, DDP's C++, DTensor, ...  ->  a c10d:: operator  ->  our kernel  ->  recorder  ->  gloo or NCCL
 
-All of torch.distributed goes through the operators, so the kernels see everything. The second way is a short cut for
-the one call that a training loop makes for every parameter: a kernel in Python costs more than the recorder does.
+All of torch.distributed goes through the operators, so the kernels see everything.
 """
 
 import functools
@@ -41,7 +39,6 @@ def install() -> str | None:
         _hand_over((torch_internals.future_class(), "wait"), "on_wait")
         _hand_over(MAKE_GROUP, "on_new_group")
         _hand_over((dist.ProcessGroup, "shutdown"), "on_shutdown")
-        _patches.append(patches.replace(dist.ProcessGroup, "allreduce", _short_cut))
         # Nothing may look at a tensor or a stream while CUDA captures a graph.
         _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_begin", recorder.pause_from))
         _patches.append(patches.wrap(torch.cuda.CUDAGraph, "capture_end", recorder.resume_after))
@@ -82,7 +79,11 @@ def _call_kernel(operator: Operator) -> Callable:
         watching = current_recorder()
         if watching is None:
             return operator.call(keyset, *args, **kwargs)
+        if watching.repeats and name == "allreduce_" and not kwargs:
+            return watching.repeats.around_kernel(functools.partial(record, watching), operator.call, keyset, *args)
+        return record(watching, keyset, *args, **kwargs)
 
+    def record(watching: recorder.Recorder, keyset: Any, *args: Any, **kwargs: Any) -> Any:
         def dispatch(trial: dist.ProcessGroup | None) -> tuple[Any, dist.Work | None]:
             group = args[at] if trial is None else trial.boxed()
             result = operator.call(keyset, *args[:at], group, *args[at + 1 :], **kwargs)
@@ -94,7 +95,7 @@ def _call_kernel(operator: Operator) -> Callable:
         if "reduce_op" in options:
             options["reduce_op"] = options["reduce_op"].op()
         invocation = Invocation(name, args[:at], dist.ProcessGroup.unbox(args[at]), options, dispatch)
-        return watching.on_call(invocation, sys._getframe(1).f_back)
+        return watching.on_call(invocation, sys._getframe())
 
     return kernel
 
@@ -109,38 +110,6 @@ def _wait_kernel(operator: Operator) -> Callable:
         return wait(results) if watching is None else watching.on_wait(wait, results)
 
     return kernel
-
-
-def _short_cut(allreduce: Callable) -> Callable:
-    wait = dist.Work.wait.__wrapped__  # type: ignore[attr-defined]
-
-    @functools.wraps(allreduce)
-    @out_of_sight
-    def hook(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        watching = current_recorder()
-        backend = watching and not kwargs and _is_plain(args) and watching.groups.lookup(group).gloo
-        if not watching or not backend:
-            return allreduce(group, *args, **kwargs)
-
-        def dispatch(trial: dist.ProcessGroup | None) -> tuple[None, dist.Work]:
-            return None, (backend if trial is None else torch_internals.gloo_of(trial)).allreduce(*args)
-
-        for callback in before_call:
-            callback()
-        options = {"reduce_op": args[1].reduceOp.op.value, "async_op": False}
-        return watching.on_call(Invocation("allreduce_", args[:1], group, options, dispatch, wait), sys._getframe(2))
-
-    return hook
-
-
-def _is_plain(args: tuple) -> bool:
-    """Whether these are the arguments of a blocking all_reduce, with nothing for the dispatcher to do."""
-    if len(args) != 2 or type(args[1]) is not dist.AllreduceOptions or args[1].asyncOp or type(args[0]) is not list:
-        return False
-    for tensor in args[0]:
-        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_sparse or not tensor.is_cpu:
-            return False
-    return not torch_internals.is_dispatcher_observed()
 
 
 def _hand_over(target: Target, handler: str) -> None:

@@ -44,7 +44,6 @@ class Invocation(NamedTuple):
     group: dist.ProcessGroup
     options: dict[str, Any]  # those after it, by name
     dispatch: Callable[[dist.ProcessGroup | None], tuple[Any, dist.Work | None]]  # makes it, on another group if given
-    wait: Callable[[dist.Work], object] | None = None  # if the recorder is to wait for it, and not the caller
 
 
 class Payload(NamedTuple):

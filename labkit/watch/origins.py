@@ -70,22 +70,26 @@ _address = object.__hash__  # as good as id(), which would call every audit hook
 _callers: dict[tuple[int, ...], Caller] = {}
 
 
-def identify(innermost: FrameType | None) -> tuple[Caller, list[FrameType]]:
-    """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
-    frames: list[FrameType] = []
+def stack_key(frame: FrameType | None) -> tuple[int, ...]:
+    """Equal for two stacks that are at the same instructions of the same functions."""
     key: list[int] = []
-    frame = innermost
     while frame is not None and frame is not outermost:  # not `walk`, since this runs at every call
-        frames.append(frame)
         key += _address(frame.f_code), frame.f_lasti
         frame = frame.f_back
-    caller = _callers.get(tuple(key))
+    return tuple(key)
+
+
+def identify(innermost: FrameType | None) -> tuple[Caller, list[FrameType]]:
+    """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
+    key = stack_key(innermost)
+    frames = list(itertools.islice(walk(innermost), len(key) // 2))
+    caller = _callers.get(key)
     if caller is None and _works_for_main_thread(frames):
         return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), []
     if caller is None:
         if len(_callers) >= _MOST_CALLERS:
             _callers.clear()
-        caller = _callers[tuple(key)] = _caller(frames)
+        caller = _callers[key] = _caller(frames)
     return caller, [frames[depth] for depth in caller.last_frames]
 
 

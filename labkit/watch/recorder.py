@@ -117,6 +117,8 @@ class Recorder:
         self.port: int | None = None  # that the next group is asked to meet on
         self.last_frames: list[FrameType] = []  # the user's outermost, kept for the values that they return with
         self.last_stack: Stack = []
+        self.last_template: Template | None = None
+        self.repeats: Any = None  # the short cut of repeats.py, while a loop is being timed
         self._on_mismatch = on_mismatch
         self._on_store = on_store
         self._main = threading.get_ident()
@@ -163,6 +165,7 @@ class Recorder:
             template = make_template(self.rank, invocation, payload, caller, known)
             if key and len(self._templates) < _MOST_TEMPLATES:
                 self._templates[key] = template
+        self.last_template = template
         is_examined = self.checks.examines(template.sample)
         if payload is None and (is_examined or template.is_functional):
             payload = read_payload(invocation, len(known.group.members))
@@ -186,9 +189,6 @@ class Recorder:
         if call.seq:
             self.latest[template.channel] = call
 
-        if invocation.wait and work:
-            self.waits.wait([call], invocation.wait, work)
-            return result
         self.waits.follow(call, work, template, caller.from_python)
         if payload and template.is_functional:
             self.waits.handles.expect_wait_on(payload.outputs, call)

@@ -77,16 +77,28 @@ class Ring:
     def update(self, call: Call) -> None:
         with self._lock:
             if call.start >= self._opened and call.index >= self._rows - self._capacity:
-                at = _ROWS_AT + call.index % self._capacity * _ROW.size
-                _ROW.pack_into(self._memory, at, self._number(call.signature), *_numbers_of(call))
+                self.set_row(call.index, self.number(call.signature), *_numbers_of(call))
 
-    def _number(self, signature: Signature) -> int:
+    def add_row(self, *row: float) -> int:
+        """Add a call that is given as the numbers of ROW_TYPE. Returns its index."""
+        with self._lock:
+            index = self._rows
+            self._rows += 1
+            self._calls += 1
+            self.set_row(index, *row)
+            _COUNTS.pack_into(self._memory, _HEADER.size, self._rows, self._calls, self._signature_bytes)
+        return index
+
+    def set_row(self, index: int, *row: float) -> None:
+        _ROW.pack_into(self._memory, _ROWS_AT + index % self._capacity * _ROW.size, *row)
+
+    def number(self, signature: Signature) -> int:
         if (known := self._numbers.get(signature)) is not None:
             return known
         line, at = msgspec.json.encode(signature) + b"\n", _SIGNATURES_AT + self._signature_bytes
         bare = Signature(signature.op if signature.kind == "call" else signature.kind, kind=signature.kind)
         if at + len(line) > _ROWS_AT - _SPARE and signature != bare:
-            return self._number(bare)
+            return self.number(bare)
         self._memory[at : at + len(line)] = line
         self._signature_bytes += len(line)
         return self._numbers.setdefault(signature, len(self._numbers))

@@ -27,7 +27,7 @@ def check_names() -> None:
     """Raise if this torch lacks a name that the functions below need."""
     _ = dist.ProcessGroup.unbox, dist.Work.unbox, dist.Work._source_rank, torch._C._current_graph_task_id
     _ = dist.distributed_c10d._world.pg_map, torch.autograd.Variable._execution_engine.queue_callback
-    _ = dist.ProcessGroup._get_backend, is_dispatcher_observed()
+    _ = dist.ProcessGroup._get_backend
     helper = inspect.signature(getattr(*MAKE_GROUP))
     helper.bind_partial(group_size=0, group_rank=0, global_ranks_in_group=[], group_name="", store=None)
 
@@ -46,11 +46,6 @@ def operators(namespace: str) -> Iterator[Operator]:
             arguments = overload._schema.arguments
             types = [str(argument.type).rpartition(".")[2] for argument in arguments]
             yield Operator(name, [own.name for own in arguments], types, functools.partial(call, overload.redispatch))
-
-
-def is_dispatcher_observed() -> bool:
-    """Whether a dispatch mode or the profiler expects to see each operator."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._autograd._profiler_enabled()
 
 
 def future_class() -> type:

@@ -31,6 +31,7 @@ class HangDetector:
         self._running: dict[int, Process] = {}
         self._quiet_since = self._looked = time.monotonic()
         self._in_calls = True
+        self._is_alone = False  # at the last look, all waited, and nobody else could end their waits
         self._notice_after = NOTICE_AFTER
 
     def running(self) -> dict[int, Process]:
@@ -80,7 +81,10 @@ class HangDetector:
         stuck = deadlock.find_stuck(self.history, self.finished())
         if stuck and self.is_sure(stuck):
             return self._diagnosis(self.history[-1]).deadlock(stuck)
-        if deadlock.all_wait(self.history, self.finished()) and self.has_no_outsiders():
+        # Twice in a row, since an outsider may have ended the wait, and exited, just after the statuses were taken.
+        was_alone = self._is_alone
+        self._is_alone = deadlock.all_wait(self.history, self.finished()) and self.has_no_outsiders()
+        if was_alone and self._is_alone:
             return self._diagnosis(self.history[-1]).ipc_deadlock()
         return None
 

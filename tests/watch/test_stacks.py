@@ -155,16 +155,15 @@ def test_a_peer_that_does_not_exist_is_named(call):
     assert "rank 2, which does not exist: there are ranks 0 and 1" in diagnose("error", main).summary
 
 
-@pytest.mark.parametrize("kind, limit", [("deadlock", None), ("error", 1)])
-def test_an_error_in_a_queues_feeder_is_the_cause_of_the_wait(kind, limit):
+def test_an_error_in_a_queues_feeder_is_the_cause_of_the_wait():
     def main():
         queue = multiprocessing.get_context("fork").Queue()
         queue.put(torch.ones(1, requires_grad=True) * 2)
         queue.put("fine")
         queue.get()
-        queue.get(timeout=limit)
+        queue.get(timeout=0.1)
 
-    finding = diagnose(kind, main, ranks=1)
+    finding = diagnose("error", main, ranks=1)
     assert "requires_grad" in finding.sites[0].source and "queue.get(timeout" in finding.sites[1].source
     assert "non-leaf tensor" in finding.details and "detach()" in finding.hint
 

@@ -42,6 +42,7 @@ def study():
 
 
 def pixels(figure):
+    figure.set_layout_engine("none")  # its solver rounds differently from one time to the next
     figure.savefig(image := io.BytesIO(), format="raw")
     return image.getvalue()
 

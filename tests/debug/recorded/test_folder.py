@@ -85,7 +85,8 @@ dist.irecv(torch.ones(1), 1 - rank).wait(datetime.timedelta(seconds=0.3 if rank 
 
 def test_a_message_for_a_rank_that_has_gone_is_a_deadlock(start):
     job = start(
-        INIT + "while rank == 0 and not os.path.exists('go'): time.sleep(0.01)\nrank or dist.recv(torch.ones(1), 1)"
+        INIT + "dist.barrier()  # or rank 1 might leave while rank 0 connects\n"
+        "while rank == 0 and not os.path.exists('go'): time.sleep(0.01)\nrank or dist.recv(torch.ones(1), 1)"
     )
     assert eventually(lambda: not alive(job.pids[1:]))
     (job.folder.parent / "go").touch()
