@@ -114,9 +114,12 @@ def error_finding(failures: dict[int, Failure]) -> Finding:
     verb = "exited" if first.is_exit else "raised"
     sites = [site_at(rank, failures[rank].place or Place(), verb) for rank in sorted(ranks) if first.place]
     if first.explanation:
-        summary, hint, parameters = first.explanation
-        said = re.split(r"(?<=\.) ", first.headline)[0]
-        return Finding("ddp", summary, sites, hint, parameters, f"torch said: {said}")
+        summary, hint, parameters, backward = first.explanation
+        details = "torch said: " + re.split(r"(?<=\.) ", first.headline)[0]
+        if backward:
+            site = site_at(ranks[0], backward, "")
+            details = f"The last backward pass was at {site.location}:  {site.source}\n{details}"
+        return Finding("ddp", summary, sites, hint, parameters, details)
     alike = f"The traceback is rank {ranks[0]}'s; the error is the same on each of these ranks."
     usual = alike if len(ranks) > 1 else _FIRST
     if first.is_exit:

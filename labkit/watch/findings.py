@@ -119,6 +119,7 @@ class Explanation(NamedTuple):
     summary: str
     hint: str
     parameters: list[str]
+    backward: Place | None = None  # the pass that is at fault, where the error comes only later
 
 
 def _agreeing(doing: str, ranks: list[int]) -> str:

@@ -1,11 +1,15 @@
 """While a run is timed, repeated all_reduces take a short cut, which must lose nothing."""
 
+import threading
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import ship_by_value
 
 import labkit
+from labkit.watch.recorder import current_recorder
 
 ship_by_value(__name__)
 TASK = labkit.tasks.digits()
@@ -21,19 +25,24 @@ def test_the_record_is_that_of_a_run_that_takes_no_short_cut(strategy):
     assert all(map(torch.equal, quick.model.parameters(), full.model.parameters()))
 
 
+def signal_once_waiting(turn):
+    while not current_recorder().repeats.waiting_in():
+        time.sleep(0.001)
+    turn += 1
+
+
 def goes_wrong_late(job, how):
     small, large, turn = torch.ones(2), torch.ones(3), job.share(torch.zeros(1))
     for x, y in job.batches:
         job.loss(job.model(x), y)
         is_time = job.step == 15
         if is_time and job.rank == 1 and how == "deadlock":
-            return
-        if is_time and job.rank == 0:
-            turn += 1
-        while is_time and not turn:
-            pass
-        if is_time and job.rank == 1:
-            sum(range(1_000_000))  # so that the two do not post at the same instant
+            dist.recv(small, 0)
+        if is_time and job.rank == 1:  # until rank 0 has posted its terms, which is before it marks itself as waiting
+            while not turn:
+                time.sleep(0.001)
+        elif is_time and how == "mismatch":
+            threading.Thread(target=signal_once_waiting, args=(turn,), daemon=True).start()
         for tensor in (large, small) if is_time and job.rank == 1 else (small, large):
             dist.all_reduce(tensor)
 
@@ -43,5 +52,5 @@ def test_a_late_mistake_is_still_diagnosed_at_its_line(how):
     with pytest.raises(labkit.WorldError) as caught:
         labkit.train(goes_wrong_late, TASK, epochs=1, how=how, progress=False, timeout=120)
     finding = caught.value.finding
-    assert finding.kind in (how, "mismatch")  # a rank that has left the loop goes on to labkit's own barrier
+    assert finding.kind == how
     assert finding.sites[0].source == "dist.all_reduce(tensor)"

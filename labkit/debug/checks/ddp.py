@@ -1,13 +1,14 @@
 """`ddp`: the errors of DDP's reducer, with the parameters by name and the fix for the cause at hand."""
 
 import re
+import sys
 import traceback
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from labkit.common.frames import TORCH
+from labkit.common.frames import TORCH, Place
 from labkit.common.words import listed
 from labkit.debug.checks import torch_internals
 from labkit.debug.checks.check import Check
@@ -15,6 +16,7 @@ from labkit.debug.checks.listeners import after, before
 from labkit.debug.checks.models import named
 from labkit.debug.checks.replicas import Wrapped
 from labkit.watch.findings import Explanation
+from labkit.watch.origins import identify
 
 _LIGHTNINGS_WORDS = "has parameters that were not used in producing the loss"  # in place of the first below
 _REDUCER_ERRORS = (
@@ -33,6 +35,11 @@ class Reducer(Check):
 
     def on_begin(self) -> None:
         self._wrapping: dict[str, str] | None = None
+        self._backward: Place | None = None
+
+    def on_backward(self, losses: tuple) -> None:
+        if self.ledger.wrapped:
+            self._backward = identify(sys._getframe())[0].place
 
     @before(DistributedDataParallel, "__init__")
     def _note_outline(self, _: DistributedDataParallel, module: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -49,7 +56,9 @@ class Reducer(Check):
     def explain(self, error: BaseException) -> Explanation | None:
         models = list(self.ledger.wrapped.values())
         if models and isinstance(error, RuntimeError) and any(words in str(error) for words in _REDUCER_ERRORS):
-            return _explain(error, str(error), _model_at_fault(error, models))
+            explanation = _explain(error, str(error), _model_at_fault(error, models))
+            is_about_last_pass = "finished reduction" in str(error) and not self.ledger.is_resting
+            return explanation._replace(backward=self._backward) if is_about_last_pass else explanation
         return None
 
 
