@@ -1,4 +1,4 @@
-"""A short cut for a loop that is being timed: an all_reduce that the recorder has seen before is only counted and timed.
+"""A short cut for a loop that is being timed: an all_reduce that has been seen before is only counted and timed.
 
     dist.all_reduce --> ProcessGroup.allreduce --+-- seen before? --> a row, two readings of the clocks, and gloo
     DDP's only bucket ------------> our kernel --+-- otherwise -----> the recorder, whose Template serves next time
@@ -56,7 +56,7 @@ class Repeats:
 
     def _short_cut(self, allreduce: Callable) -> Callable:
         def hook(group: dist.ProcessGroup, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            options = args[0] if args else None
+            options: Any = args[0] if args else None
             is_blocking = type(options) is dist.AllreduceOptions and not options.asyncOp and len(tensors) == 1
             if not is_blocking or not _is_plain(tensors[0]) or threading.get_ident() != self._main:
                 return allreduce(group, tensors, *args, **kwargs)

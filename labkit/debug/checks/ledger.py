@@ -153,6 +153,7 @@ class Ledger:
             entry.after_backward(tensor, self.steps)
             if returned and id(tensor) in returned:
                 entry.reach(tensor, self.steps)
+                entry.summed = 0
         self._tell("on_backward", losses)
 
     @before(nn.Module, "load_state_dict")

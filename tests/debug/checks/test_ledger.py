@@ -306,3 +306,17 @@ def test_a_history_stays_small_and_evenly_spread():
             history.add(step, None)
     steps = list(history)
     assert 60 <= len(steps) <= 128 and max(b - a for a, b in zip(steps, [*steps[1:], 200_000])) < 200_000 / 25
+
+
+def test_gradients_that_are_assigned_do_not_pile_up():
+    def main():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(10):
+            gradients = torch.autograd.grad(model(torch.randn(4, 2)).square().mean(), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients):
+                parameter.grad = gradient
+            optimizer.step()
+
+    result = outcome(main, ranks=1)
+    assert not result.findings and result.training["steps"].tolist() == [10, 10]
