@@ -106,7 +106,7 @@ def measure(rounds: int = 7) -> list[Row]:
     rows = [("all_reduce of 1,000 floats, unwatched: times faster than plain torch", gain, ">= 3")]
     for strategy, ranks, epochs in (("single", 1, 30), ("ddp", 2, 8)):
         cost = ratio(partial(seconds, strategy, epochs=epochs), partial(hand_written, ranks, epochs))
-        rows.append((f"train({strategy!r}) over the same loop by hand", cost, "<= 1.10"))
+        rows.append((f"train({strategy!r}) over the same loop by hand, with every check", cost, "<= 1.10"))
     for strategy in ("allreduce", "ddp"):
         cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False))
         rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
