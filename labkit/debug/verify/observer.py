@@ -14,6 +14,7 @@ import functools
 import numbers
 import random
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,7 +26,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from labkit.common import steps
-from labkit.common.frames import users_place
+from labkit.common.frames import users_frames, users_place, walk
 from labkit.common.patches import wrap
 from labkit.common.tensors import fingerprint, is_dense, leaves, tensors_in
 from labkit.debug.verify.exchange import Plan, Sketches, Step
@@ -55,6 +56,7 @@ class Observer:
         self._started: Sketches = {}  # each tensor at its latest start
         self._own: Sketches = {}
         self._random_since: dict[str, int] = {}
+        self._generators: list[torch.Generator] = []
         self._backwards_before_step = 0
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
@@ -118,7 +120,9 @@ class Observer:
             return call(module, *args, **kwargs)
         self.forwards += 1
         if torch.is_grad_enabled():
-            self._random_since = self._random_since or _random_states()
+            self._random_since = self._random_since or _random_states(self._generators)
+            if not self._begun:
+                self._find_generators(module)
             self._begin(module)
             self._note_inputs([args, kwargs])
         with inside():
@@ -162,9 +166,19 @@ class Observer:
 
     # Random numbers
 
+    def _find_generators(self, module: nn.Module) -> None:
+        """Add the user's own: those that the model holds, and those in the variables of the code that calls it."""
+        namespaces = [vars(part) for part in nn.Module.modules(module)]
+        for frame in users_frames(walk(sys._getframe())):
+            namespaces += frame.f_globals, frame.f_locals
+        found = [value for namespace in namespaces for value in namespace.values() if type(value) is torch.Generator]
+        self._generators = list(dict.fromkeys(found))
+        now = _random_states(self._generators)
+        self._random_since = {name: now[name] if "own" in name else self._random_since[name] for name in now}
+
     def note_random(self) -> None:
         """Note the generators that were drawn from since the step's latest batch, or else its first forward pass."""
-        now = _random_states()
+        now = _random_states(self._generators)
         self.step.random |= {name: now[name] for name, state in self._random_since.items() if state != now[name]}
         self._random_since = now
 
@@ -177,7 +191,7 @@ class Observer:
             with inside():
                 yield
         finally:
-            self._random_since = _random_states()
+            self._random_since = _random_states(self._generators)
 
     # The optimizer's step
 
@@ -247,9 +261,10 @@ def _is_numeric(value: Any) -> bool:
     return all(isinstance(leaf, numbers.Real | torch.Tensor) for leaf in leaves(value))
 
 
-def _random_states() -> dict[str, int]:
+def _random_states(generators: list[torch.Generator]) -> dict[str, int]:
     state: Any = np.random.get_state()
-    return {
+    own = {f"own {number}": fingerprint(generator.get_state()) for number, generator in enumerate(generators)}
+    return own | {
         "torch": fingerprint(torch.get_rng_state()),
         "numpy": zlib.crc32(state[1], state[2]),
         "random": hash(random.getstate()[1]),

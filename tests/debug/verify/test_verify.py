@@ -1,5 +1,7 @@
 """`labkit.verify` on functions that share out their own global batches."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -334,3 +336,24 @@ def test_other_ways_to_differentiate_are_let_through():
         torch.optim.SGD(layer.parameters()).step()
 
     assert labkit.verify(main)
+
+
+@pytest.mark.parametrize("noise, verdict", [(0.1, "unknown"), (None, "equal")])
+def test_noise_from_a_generator_of_the_programs_own_is_no_difference(noise, verdict):
+    def main():
+        torch.manual_seed(0)
+        rows = torch.randn(32, 4)
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for batch in rows.split(8):
+            output = model(batch.chunk(dist.get_world_size())[dist.get_rank()])
+            if noise:
+                output = output + noise * torch.randn(output.shape, generator=generator)
+            optimizer.zero_grad()
+            output.square().mean().backward()
+            optimizer.step()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        assert labkit.verify(main).verdict == verdict
