@@ -71,9 +71,10 @@ class Diversion:
         wrap(tempfile, "mkdtemp", self._mkdtemp)
         self._divert(*torch_internals.SAVE, Use.OVERWRITE)
         self._divert(torch, "load", Use.READ)
-        self._divert(torch.jit, "load", Use.READ)
-        self._divert(torch.jit.RecursiveScriptModule, "save", None, Use.OVERWRITE)
-        self._divert(torch.jit.ScriptModule, "save", None, Use.OVERWRITE)
+        if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript files
+            self._divert(torch.jit, "load", Use.READ)
+            self._divert(torch.jit.RecursiveScriptModule, "save", None, Use.OVERWRITE)
+            self._divert(torch.jit.ScriptModule, "save", None, Use.OVERWRITE)
         on_import("safetensors", lambda module: self._divert(module, "serialize_file", None, Use.OVERWRITE))
         on_import("safetensors", lambda module: self._divert(module, "safe_open", Use.READ))
 
