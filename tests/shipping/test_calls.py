@@ -179,10 +179,11 @@ def test_what_cannot_be_pickled_is_named():
         labkit.spawn(lambda rank, config: None, ({"model": model},))
     with pytest.raises(TypeError, match=r"global 'GUARDS' > \[0\] \(lock\).*inside the function"):
         labkit.run(lambda: guarded())
-    with pytest.raises(TypeError, match=r"variable 'script' \(RecursiveScriptModule\)|variable 'script' > "):
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
         with warnings.catch_warnings(action="ignore"):
             script = torch.jit.script(nn.Identity())
-        labkit.run(lambda: script)
+        with pytest.raises(TypeError, match=r"variable 'script' \(RecursiveScriptModule\)|variable 'script' > "):
+            labkit.run(lambda: script)
     finding = diagnose("error", lambda: {"log": threading.Lock()})
     assert "the returned value > ['log'] (lock)" in finding.summary
 
