@@ -15,6 +15,7 @@ import importlib
 import inspect
 import os
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -57,6 +58,7 @@ class _Baseline(NamedTuple):
     digest: bytes | None = b""
     parts: dict = {}  # a _Baseline for each, by key or attribute
     seed: Any = None  # of a random generator
+    text: str = ""  # of a name or a path
 
 
 class Override(NamedTuple):
@@ -167,7 +169,8 @@ def _baseline(value: Any, most_parts: int) -> _Baseline:
     parts = _parts(value) if summary.digest and not issubclass(type(value), (*DEFINITIONS, ModuleType)) else {}
     share = most_parts // (len(parts) + 1)
     inner = {key: _baseline(part, share) for key, part in parts.items() if share and type(key) in (str, int)}
-    return _Baseline(_kind(value), summary.digest, inner, _seed(value))
+    text = str(value)[:1000] if isinstance(value, (str, Path)) else ""
+    return _Baseline(_kind(value), summary.digest, inner, _seed(value), text)
 
 
 # In the caller
@@ -288,7 +291,7 @@ def _merge(callers: Any, own: Any, baseline: _Baseline, callers_pid: int) -> Any
         return callers
     if isinstance(own, (int, str, Path)):
         is_named_by_pid = str(callers).replace(str(callers_pid), str(os.getpid())) == str(own)
-        return own if is_named_by_pid else callers
+        return own if is_named_by_pid else _with_own_rank(callers, own, baseline.text)
     if not baseline.parts:
         return callers
     parts = dict(_parts(callers))
@@ -302,3 +305,13 @@ def _merge(callers: Any, own: Any, baseline: _Baseline, callers_pid: int) -> Any
     for key, part in parts.items():
         _put(callers, key, part)
     return callers
+
+
+def _with_own_rank(callers: Any, own: Any, outside: str) -> Any:
+    """A name made from the time and the rank differs at every import, so it looks set. Its rank stays this rank's."""
+    pieces = [re.split(r"(\d+)", str(text)) for text in (callers, own, outside)]
+    if len({tuple(each[::2]) for each in pieces}) > 1:  # more than their numbers differ
+        return callers
+    rank = os.environ["RANK"]
+    text = "".join(ours if ours == rank and theirs == fresh else theirs for theirs, ours, fresh in zip(*pieces))
+    return callers if text == str(callers) else type(callers)(text)

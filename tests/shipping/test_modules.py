@@ -238,6 +238,20 @@ def test_what_was_set_arrives_beside_what_the_rank_computes(write):
     assert second[1:] == (("log-1", [1, 3], "cuda:1", 1, 1, ["b", 1]), True, True, np.random.default_rng(1).random())
 
 
+def test_a_name_that_is_new_at_every_import_keeps_the_ranks_number(write):
+    source = """
+        import os, pathlib, time
+        RANK = int(os.environ.get("RANK", 0))
+        FOLDER = f"runs/{time.time_ns()}"
+        LOG = pathlib.Path(f"{FOLDER}/rank{RANK}.log")
+        OUTPUT = f"out/{time.time_ns()}-{RANK}"
+    """
+    trainer = write("trainer", source)
+    trainer.OUTPUT = "elsewhere/0"
+    seen = values(lambda: (trainer.FOLDER, str(trainer.LOG), trainer.OUTPUT), ranks=2)
+    assert seen == [(trainer.FOLDER, f"{trainer.FOLDER}/rank{rank}.log", "elsewhere/0") for rank in range(2)]
+
+
 def test_tuples_slots_models_and_generators_keep_the_ranks_parts(write):
     trainer = write("trainer", TRAINER)
     trainer.PAIR, trainer.FROZEN = trainer.PAIR._replace(lr=5), dataclasses.replace(trainer.FROZEN, lr=6)

@@ -41,11 +41,12 @@ def test_every_operator_with_a_group_has_a_kernel():
 @pytest.mark.parametrize("watch", [True, False])
 def test_gloos_threads_do_not_preempt_the_rank(watch):
     def policies():
+        before = set(Path("/proc/self/task").iterdir())
         dist.barrier(dist.new_group())
-        tasks = [task for task in Path("/proc/self/task").iterdir() if "gloo_tcp" in (task / "comm").read_text()]
-        return os.sched_getscheduler(0), [os.sched_getscheduler(int(task.name)) for task in tasks]
+        gloos = set(Path("/proc/self/task").iterdir()) - before
+        return os.sched_getscheduler(0), {os.sched_getscheduler(int(task.name)) for task in gloos}
 
-    assert healthy(policies, watch=watch) == [(os.SCHED_OTHER, [os.SCHED_BATCH] * 2)] * 2
+    assert healthy(policies, watch=watch) == [(os.SCHED_OTHER, {os.SCHED_BATCH})] * 2
 
 
 def comm_hook(name):

@@ -105,7 +105,10 @@ class Gradient(Check):
             self._idle[step] = count + 1, since, was_cleared and not step.changed
         if step.is_examined:
             self._look_for_successors(step)
-        if stale := [entry for entry in step.entries if not entry.was_reached and self._is_stale(entry)]:
+        # torch.autograd.grad reaches a parameter too, but adds nothing to its .grad.
+        unwritten = [entry for entry in step.entries if not (entry.was_reached and entry.summed)]
+        stale = list(filter(self._is_stale, unwritten))
+        if stale:
             self._note("stale", "stepped with a gradient that backward had left as it was", stale, step.place)
 
     def _look_for_successors(self, step: Step) -> None:
