@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import re
 from types import CodeType
 from typing import Any
 
@@ -14,6 +15,7 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from labkit.common.notices import notice
 from labkit.common.words import counted, name_ranks
 from labkit.shipping import take
+from labkit.watch.findings import Finding
 from labkit.world import relay
 from labkit.world.api import KEPT, World, newest_world
 from labkit.world.cells import NO_KEYBOARD, run_cell
@@ -71,9 +73,19 @@ class RanksMagics(Magics):
                 raise UsageError(NO_KEYBOARD)
             if failure and news:
                 failure = result.findings[0] = dataclasses.replace(failure, hint=failure.hint.replace(KEPT, news))
+            if failure:
+                failure = result.findings[0] = self._with_advice_to_take(failure)
             if options.result:
                 self.shell.user_ns[options.result] = result
             conclude(result, failure)
+
+    def _with_advice_to_take(self, failure: Finding) -> Finding:
+        missing = re.search(r"raised NameError: name '(\w+)'", failure.summary)
+        if not missing or missing[1] not in self.shell.user_ns:
+            return failure
+        name = missing[1]
+        advice = f"The notebook has {name}, and the ranks do not. Import it in this cell, or use %%ranks --take {name}."
+        return dataclasses.replace(failure, hint=f"{advice}\n{failure.hint}")
 
     def _world(self) -> tuple[World, str]:
         """With what to say about the ranks' variables, if they are not those of the last cell's world."""

@@ -64,6 +64,12 @@ def test_figures_and_rich_values_come_under_their_label(notebook):
     assert notebook.run("%%ranks 1\npass").displays == []
 
 
+def test_a_variable_that_only_the_notebook_has_is_named(notebook):
+    notebook.run("only_here = 4")
+    assert "%%ranks --take only_here" in notebook.attempt("%%ranks\nonly_here").traceback
+    assert "--take nowhere" not in notebook.attempt("%%ranks\nnowhere").traceback
+
+
 def test_a_typo_keeps_the_variables(notebook):
     output = notebook.attempt("%%ranks\nfine = 1\nprint(rnak)")
     assert output.error == "WorldError" and "Ranks 0 and 1 raised NameError" in output.traceback

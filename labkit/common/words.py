@@ -28,5 +28,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {listed(words, most=16)}"
 
 
+def percent(share: float) -> str:
+    """With two significant digits, however small it is."""
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:,.0%}"
+
+
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -29,7 +29,7 @@ _LOOKS = {
     "local_sgd": (RED, "-", 2.0),
     "zero": ("#661100", (0, (3, 1, 1, 1)), 2.0),
     "fsdp": ("#6699CC", (0, (1, 1)), 2.0),
-    "cadence": ("#DDCC77", (0, (4, 1)), 2.0),
+    "cadence": ("#997700", (0, (4, 1)), 2.0),
 }
 _MOST_LOGS = 8
 _POINTS = 120  # along a curve

@@ -24,7 +24,7 @@ def draw(gradients: list[float], weights: list[float], allowed: list[float], fir
         axes.axvline(first, color=RED, linestyle=":", label="first difference")
     titles = {"equal": "The ranks stay with one process", "unknown": "Unknown whether the ranks equal one process"}
     title = (
-        f"The ranks leave one process at step {first}"
+        f"The ranks first differ from one process at step {first}"
         if first
         else titles.get(verdict, "The steps agree, and a check has failed")
     )

@@ -90,7 +90,7 @@ class Diagnosis:
         return ipc.with_dropped_items(self._with_values(finding), self._notes_of("dropped"))
 
     def _with_values(self, finding: Finding) -> Finding:
-        stacks = {rank: status.stack for rank, status in self.statuses.items()}
+        stacks = {rank: status.stack for rank, status in self.statuses.items() if rank not in self.idle}
         for rank, ending in self.endings.items():
             if ending.status:
                 stacks[rank] = ending.status.stack

@@ -129,6 +129,7 @@ def test_a_schedule_that_cannot_be_followed_is_not_passed_over():
     def own(job):
         optimizer = torch.optim.SGD(job.model.parameters(), 0.1)
         for x, y in job.batches:
+            optimizer.zero_grad()
             job.loss(job.model(x), y).backward()
             optimizer.step()
 

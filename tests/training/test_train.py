@@ -91,6 +91,7 @@ def test_a_strategys_own_optimizer_counts_once_a_step():
 
         optimizer = Logged(job.model.parameters(), 0.1)
         for x, y in job.batches:
+            optimizer.zero_grad()
             job.loss(job.model(x), y).backward()
             optimizer.step()
 

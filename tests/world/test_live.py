@@ -212,7 +212,7 @@ def test_a_matched_call_may_be_waited_for_later(world):
 
 
 def test_a_collective_on_some_ranks_only(world):
-    assert "was not asked to run this" in str(diagnose("deadlock", total, 1.0, on=[1], launch=world.run))
+    assert "was not asked to run this\n" in str(diagnose("deadlock", total, 1.0, on=[1], launch=world.run))
 
 
 def test_a_timeout_keeps_the_variables(world):

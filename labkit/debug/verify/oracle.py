@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from labkit.common.words import percent
 from labkit.debug.verify import evidence
 from labkit.debug.verify.evidence import GRADIENT, START, UPDATE, Difference, are_alike, common, joined
 from labkit.debug.verify.exchange import Step
@@ -172,7 +173,7 @@ def _beyond_tolerance(number: int, order: int, measured: dict[str, _Measured]) -
     shares = {name: ratio(own.distance, own.size) for name, own in measured.items() if own.distance > own.tolerance}
     if shares:
         name, *_ = names = list(shares)
-        by = f" by {shares[name]:.2g} of its size" if shares[name] < 1e9 else ""
+        by = f" by {percent(shares[name])}" if shares[name] < 1e9 else ""
         yield Difference(number, order, _WORDS[order].format(name) + by, names, share=max(shares.values()))
 
 

@@ -5,7 +5,7 @@ import statistics
 
 import numpy as np
 
-from labkit.common.words import counted, listed
+from labkit.common.words import counted, listed, percent
 from labkit.debug.verify import evidence
 from labkit.debug.verify.evidence import GRADIENT, REPLICAS, START, Difference, are_alike, common, joined
 from labkit.debug.verify.exchange import Step
@@ -62,7 +62,7 @@ class Replicas:
         if not apart:
             return None
         name, *_ = names = list(apart)
-        by = f"by {apart[name]:.2g} of its size" if math.isfinite(apart[name]) else "since one is not finite"
+        by = f"by {percent(apart[name])}" if math.isfinite(apart[name]) else "since one is not finite"
         if moment == "start":
             is_a_write = self._began_equal[name]
             hint = _WRITE if is_a_write else evidence.FIRST_WEIGHTS

@@ -132,7 +132,7 @@ def shrink(model):
 # By words of the report: the options, the first step, and the first parameter.
 WRONG = {
     "a sum in place of a mean": ({"average": each(dist.all_reduce), "ranks": 3, "middle": noisy}, 1, "0.weight"),
-    "differs from one process's by 1 of": ({"average": each(dist.all_reduce), "dtype": torch.bfloat16}, 1, "0.weight"),
+    "differs from one process's by 100%": ({"average": each(dist.all_reduce), "dtype": torch.bfloat16}, 1, "0.weight"),
     "2 times too large": ({"average": lambda m: (mean(m[0]), each(dist.all_reduce)(m[2]))}, 1, "2.weight"),
     "divided by the world size twice": ({"average": lambda m: (mean(m), each(halve)(m))}, 1, "0.weight"),
     "is 1.01 times one process's": ({"average": a_little_large, "autocast": True}, 1, "0.weight"),
