@@ -41,7 +41,8 @@ def own_time(log: Log, lifetime: tuple[float, float]) -> list[Stretch]:
         until = max(at[0], last[0])
         seconds = 0.0
         if passed > 0 and not math.isnan(at[1]):  # otherwise it came during a wait, or in another thread
-            seconds = max(0.0, passed - queued, ran)  # max passes over a NaN that does not come first
+            # Those two clocks may lag a little. max passes over a NaN that does not come first.
+            seconds = min(passed, max(0.0, passed - queued, ran))
             last = at
         if row is not None and column == "blocked" and ends[row][0] > last[0]:
             last = ends[row]

@@ -1,6 +1,5 @@
 """From the workers' reports to a Run. Curves are scored here, when the clock has stopped."""
 
-import inspect
 import itertools
 import math
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 from labkit.common.frames import Place
 from labkit.common.notices import warn
 from labkit.common.words import counted, listed, name_ranks
-from labkit.training.needs import unwrapped
+from labkit.training.needs import code_of
 from labkit.training.plan import Plan
 from labkit.training.report import Point, Report
 from labkit.training.run import Interval, Run, Setting, calls_during
@@ -292,6 +291,5 @@ def _inexact_loss(plan: Plan, workers: list[Report]) -> Finding | None:
 
 
 def _site(plan: Plan, rank: int, doing: str) -> Site:
-    strategy = inspect.unwrap(unwrapped(plan.strategy))
-    code = getattr(strategy, "__code__", None) or getattr(type(strategy).__call__, "__code__", None)
-    return site_at(rank, Place(code.co_filename, code.co_firstlineno) if code else Place(), doing)
+    code = code_of(plan.strategy)
+    return site_at(rank, Place(code.co_filename, code.co_firstlineno), doing)

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Literal, TypeVar
 
 from labkit.common.words import listed
@@ -31,6 +32,12 @@ class Needs:
 
 def unwrapped(strategy: Callable) -> Callable:
     return unwrapped(strategy.func) if isinstance(strategy, functools.partial) else strategy
+
+
+def code_of(strategy: Callable) -> CodeType:
+    """Of the function, or of an object's `__call__`. One that is written in C gets this function's."""
+    function = inspect.unwrap(unwrapped(strategy))
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", code_of.__code__)
 
 
 def needs_of(strategy: Callable) -> Needs:

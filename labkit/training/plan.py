@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from labkit.training.needs import name_of, needs_of, one_of, options_of, unknown
+from labkit.common.frames import Role, role_of
+from labkit.training.needs import code_of, name_of, needs_of, one_of, options_of, unknown
 from labkit.training.policies import POLICIES, Policy
 from labkit.training.probe import Probe
 from labkit.training.scoring import Scorer
@@ -51,6 +52,7 @@ class Plan:
             raise TypeError(f"task must be a labkit.Task, as labkit.tasks.digits() is; got {type(self.task).__name__}.")
         self.name = name_of(self.strategy)
         self.needs = needs_of(self.strategy)
+        self.is_built_in = role_of(code_of(self.strategy).co_filename) is Role.EXAMPLE
         self.under_torchrun = dist.is_torchelastic_launched()  # then torchrun's ranks are used as they are
         self.epochs = at_most("epochs", self.epochs, MOST_EPOCHS)
         self.batch_size = whole_number("batch_size", self.batch_size)
@@ -61,7 +63,7 @@ class Plan:
         self._check_options()
         self.policy = self._choose_policy()
         # The race check listens for the rest of the process's life, and a built-in strategy has no race to find.
-        world = replace(self._choose_world(), ignore=(*self.ignore, "race") if self.needs.combines else self.ignore)
+        world = replace(self._choose_world(), ignore=(*self.ignore, "race") if self.is_built_in else self.ignore)
         self.slow_rank = _check_slow_rank(self.slow_rank, world.ranks)
         self.world = replace(world, ranks=1, devices=world.devices[:1]) if self.needs.one_rank else world
         self.workers = self.world.ranks

@@ -11,6 +11,7 @@ import contextlib
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from labkit.common import patches
 from labkit.common.tensors import fingerprint
@@ -34,14 +36,12 @@ from labkit.training.shared import Shared
 from labkit.training.task import CPU, build, build_own, fetch, loss_on, moved, seed_everything
 from labkit.training.turns import Turns
 from labkit.training.weights import Weights, bytes_in, copies_that_fit, copy_of, gathered, is_shard, load, tensors_of
-from labkit.watch import hooks
-from labkit.watch.recorder import Recorder, current_recorder, span
-from labkit.watch.repeats import Repeats
+from labkit.watch import hooks, timed
+from labkit.watch.recorder import current_recorder, span
 
-# The checks see the first steps and then rest, so that little of their work is in a run's time. A strategy that
-# declares what it combines, as the built-in ones do, has been tested, so the checks only look at how it meets the task.
+# The checks see the first steps and then rest, so that little of their work is in a run's time. A built-in strategy has
+# been tested, so there they see only the warm-up's step, which shows how it meets the task.
 CHECKED_STEPS = 6
-CHECKED_STEPS_IF_DECLARED = 2
 
 
 class Worker:
@@ -68,6 +68,7 @@ class Worker:
         self._curve = Curve(plan, self.replica, shared, report, epochs.start)
         self._until_it_returns = contextlib.ExitStack()
         self._is_importing = False
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     def _first_model(self, weights: Weights | None, device: torch.device) -> nn.Module:
         plan, report = self.plan, self.report
@@ -97,6 +98,7 @@ class Worker:
                 hooks.before_call.append(self._before_call)
                 undo.callback(hooks.before_call.remove, self._before_call)
             undo.enter_context(self.meter.listening())
+            undo.enter_context(patches.wrap(DistributedDataParallel, "__init__", self._note_wrapper))
             self._import_patch = undo.enter_context(patches.wrap(builtins, "__import__", self._import))
             report.value = plan.strategy(job, **plan.options)
             report.trained = report.now(self.replica.device)
@@ -122,9 +124,10 @@ class Worker:
     def batches(self) -> Iterator[tuple[Any, Any]]:
         plan, rank = self.plan, self.report.rank
         slowness = (plan.slow_rank or {}).get(rank)
-        recorder = current_recorder()
-        last_checked_step = self.step + (CHECKED_STEPS_IF_DECLARED if plan.needs.combines else CHECKED_STEPS)
+        last_checked_step = self.step + CHECKED_STEPS
         feeder = Feeder(plan, rank, self.replica.model)
+        if plan.is_built_in:
+            self._watch_lightly()
         self._start_clock()
         try:
             for epoch in self.epochs:
@@ -133,8 +136,8 @@ class Worker:
                     self.turns.begin_step()
                     if self.replica.is_asynchronous and self.shared.stop[0]:
                         return
-                    if self.step == last_checked_step and recorder:
-                        self._watch_lightly(recorder)
+                    if self.step == last_checked_step and not plan.is_built_in:
+                        self._watch_lightly()
                     if self._curve.is_due(self.step):
                         self._keep_point()
                     batch = feeder.batch(shard)
@@ -156,11 +159,20 @@ class Worker:
         finally:
             self.turns.stop()
 
-    def _watch_lightly(self, recorder: Recorder) -> None:
+    def _watch_lightly(self) -> None:
         """From here on, the checks rest and the loop's all_reduces are only counted and timed."""
+        recorder = current_recorder()
+        if recorder is None:
+            return
         recorder.checks.rest()
         if not hooks.before_call:
-            self._until_it_returns.callback(Repeats(recorder).close)
+            self._until_it_returns.enter_context(timed.shorten_all_reduce(recorder))
+            for wrapper in self._wrappers:
+                timed.shorten_ddp(recorder, wrapper)
+
+    def _note_wrapper(self, init: Callable, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        init(wrapper, *args, **kwargs)
+        self._wrappers.add(wrapper)
 
     def _start_clock(self) -> None:
         plan, replica, report = self.plan, self.replica, self.report

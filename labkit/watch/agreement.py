@@ -55,14 +55,15 @@ class Agreement:
             finally:
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
-    def post_without_lock(self, rank: int, terms: Terms) -> bool:
-        """False if an earlier rank's terms differ. Two ranks that post in the same microsecond miss each other."""
-        at = _offset(terms)
-        posted = _SLOT.unpack_from(self._memory, at)
-        if posted[:2] == terms[:2]:
-            return posted[2] == terms[2]
-        _SLOT.pack_into(self._memory, at, *terms, rank, True)
-        return True
+    def post_without_lock(self, rank: int, terms: list[Terms], accepted: bool) -> bool:
+        """Whether an earlier rank's one term differs. Two ranks that post in the same microsecond miss each other."""
+        (own,) = terms
+        at = _offset(own)
+        channel, seq, posted, _, _ = _SLOT.unpack_from(self._memory, at)
+        if seq == own[1] and channel == own[0]:
+            return posted != own[2]
+        _SLOT.pack_into(self._memory, at, *own, rank, accepted)
+        return False
 
     def settle(self, rank: int, terms: list[Terms], accepted: bool) -> None:
         """Confirm this rank's terms, or withdraw them because torch rejected the call."""

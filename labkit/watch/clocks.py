@@ -6,6 +6,7 @@ import time
 import weakref
 
 _SCHEDSTAT = "/proc/thread-self/schedstat"
+_FRESH = 0.0005  # seconds for which a reading of the two slow clocks stands
 
 
 class Clocks:
@@ -14,11 +15,15 @@ class Clocks:
     def __init__(self) -> None:
         self._schedstat = os.open(_SCHEDSTAT, os.O_RDONLY) if os.path.exists(_SCHEDSTAT) else None
         self._cpu = 0 if self._schedstat is None else time.pthread_getcpuclockid(threading.get_ident())
+        self._read_at = self._queued = self._ran = 0.0
         if self._schedstat is not None:
             weakref.finalize(self, os.close, self._schedstat).atexit = False
 
     def read(self) -> tuple[float, float, float]:
         """The time, and the seconds that the thread has queued for a core and has run on one."""
-        if self._schedstat is None:
-            return time.monotonic(), 0.0, 0.0
-        return time.monotonic(), int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9, time.clock_gettime(self._cpu)
+        now = time.monotonic()
+        if now - self._read_at > _FRESH and self._schedstat is not None:
+            self._queued = int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
+            self._ran = time.clock_gettime(self._cpu)
+            self._read_at = now
+        return now, self._queued, self._ran

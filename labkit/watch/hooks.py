@@ -79,8 +79,10 @@ def _call_kernel(operator: Operator) -> Callable:
         watching = current_recorder()
         if watching is None:
             return operator.call(keyset, *args, **kwargs)
-        if watching.repeats and name == "allreduce_" and not kwargs:
-            return watching.repeats.around_kernel(functools.partial(record, watching), operator.call, keyset, *args)
+        if name == "allreduce_" and not before_call:
+            made = watching.repeats.send_bucket(args[0])
+            if made:
+                return made
         return record(watching, keyset, *args, **kwargs)
 
     def record(watching: recorder.Recorder, keyset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -70,19 +70,15 @@ _address = object.__hash__  # as good as id(), which would call every audit hook
 _callers: dict[tuple[int, ...], Caller] = {}
 
 
-def stack_key(frame: FrameType | None) -> tuple[int, ...]:
-    """Equal for two stacks that are at the same instructions of the same functions."""
-    key: list[int] = []
-    while frame is not None and frame is not outermost:  # not `walk`, since this runs at every call
-        key += _address(frame.f_code), frame.f_lasti
-        frame = frame.f_back
-    return tuple(key)
-
-
-def identify(innermost: FrameType | None) -> tuple[Caller, list[FrameType]]:
+def identify(frame: FrameType | None) -> tuple[Caller, list[FrameType]]:
     """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
-    key = stack_key(innermost)
-    frames = list(itertools.islice(walk(innermost), len(key) // 2))
+    frames = []
+    instructions: list[int] = []
+    while frame is not None and frame is not outermost:  # not `walk`, since this runs at every call
+        frames.append(frame)
+        instructions += _address(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    key = tuple(instructions)
     caller = _callers.get(key)
     if caller is None and _works_for_main_thread(frames):
         return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), []

@@ -28,6 +28,7 @@ from labkit.watch.handles import Groups
 from labkit.watch.operators import Invocation, Payload, read_payload
 from labkit.watch.record import NOBODY, POINT_TO_POINT, Call, Group, Signature
 from labkit.watch.registry import debugger
+from labkit.watch.repeats import Repeats
 from labkit.watch.ring import Ring
 from labkit.watch.stacks import Stack, snapshot
 from labkit.watch.templates import Template, make_template, repeat_key
@@ -118,7 +119,7 @@ class Recorder:
         self.last_frames: list[FrameType] = []  # the user's outermost, kept for the values that they return with
         self.last_stack: Stack = []
         self.last_template: Template | None = None
-        self.repeats: Any = None  # the short cut of repeats.py, while a loop is being timed
+        self.repeats = Repeats(self)
         self._on_mismatch = on_mismatch
         self._on_store = on_store
         self._main = threading.get_ident()
@@ -129,6 +130,7 @@ class Recorder:
         """A new piece of work begins: a script, a function or a cell."""
         self.ring.begin(self.rank, self.clocks.read()[1])
         self.waits.is_held = False
+        self.repeats = Repeats(self)
         self.last_stack = []
         queues.forget()
         self.checks.begin()
@@ -166,6 +168,8 @@ class Recorder:
             if key and len(self._templates) < _MOST_TEMPLATES:
                 self._templates[key] = template
         self.last_template = template
+        if template.is_bucket and key:
+            invocation.buffers[0][0].labkit_template = template  # DDP sends that very tensor in every pass
         is_examined = self.checks.examines(template.sample)
         if payload is None and (is_examined or template.is_functional):
             payload = read_payload(invocation, len(known.group.members))

@@ -1,118 +1,140 @@
-"""A short cut for a loop that is being timed: an all_reduce that has been seen before is only counted and timed.
+"""A short cut for the all_reduce that a loop makes again and again. It loses nothing of the record.
 
-    dist.all_reduce --> ProcessGroup.allreduce --+-- seen before? --> a row, two readings of the clocks, and gloo
-    DDP's only bucket ------------> our kernel --+-- otherwise -----> the recorder, whose Template serves next time
+    DDP's only bucket --> our kernel --+-- seen before? --> _launch: its number, the agreement, its row, gloo
+    timed.py --------------------------+                    _finish: the wait, and its end
+                                       +-- otherwise -----> the recorder, whose Template serves next time
 
-In a training step the recorder's code has always left the cache, so its cost follows the number of functions that it
-runs through. Here that is very few. The record stays whole, and a hang or a mismatch is still diagnosed.
+In a training step the recorder's code has always left the cache, so its cost follows the number of lines that it runs
+through. Here that is very few.
 """
 
 import math
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from labkit.common import patches
-from labkit.common.torch_internals import never_compiled
 from labkit.watch import torch_internals
-from labkit.watch.origins import stack_key
-from labkit.watch.record import NOBODY, Call
-from labkit.watch.recorder import Recorder
+from labkit.watch.agreement import Agreement
+from labkit.watch.clocks import Clocks
+from labkit.watch.origins import Caller, identify
+from labkit.watch.record import NOBODY, Call, Signature
+from labkit.watch.ring import Ring
 from labkit.watch.templates import Template
 
-_MOST_KNOWN = 10_000
+MOST_REPEATS = 10_000
 _NAN = math.nan
 
 
+class Repeat(NamedTuple):
+    """A call that has been made before, from one place."""
+
+    template: Template
+    signature: Signature
+    row: tuple[int, ...]  # the columns before its seq
+
+
 class Repeats:
-    """It is in force from when it is made until `close()`."""
+    """Those of one piece of work, in the main thread. Only one is under way at a time."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Any) -> None:
+        self.is_waiting = False
         self._recorder = recorder
+        self._ring: Ring = recorder.ring
+        self._clocks: Clocks = recorder.clocks
+        self._counts: dict[str, int] = recorder.counts
+        self._agreement: Agreement | None = recorder.agreement
         self._main = threading.get_ident()
-        self._known: dict[tuple, tuple[Template, int, Any]] = {}  # with its signature's number, and its backend
-        self._waiting: tuple[Template, int, float, int] | None = None  # with the call's seq, start and index
         self._wait = dist.Work.wait.__wrapped__  # type: ignore[attr-defined]
-        self._patch = patches.replace(dist.ProcessGroup, "allreduce", self._short_cut)
-        recorder.repeats = self
+        self._sum = dist.AllreduceOptions()
+        self._known: dict[tuple[Template, Caller], Repeat] = {}
+        self._latest: tuple[Repeat, int, int, tuple[float, float, float]] | None = None  # its seq, index and start
+        self._work: Any = None  # its handle, until it has ended
 
-    def close(self) -> None:
-        self._recorder.repeats = None
-        self._patch.undo()
-
-    def waiting_in(self) -> list[Call]:
-        """The call that the main thread is waiting in, if it came this way."""
-        waiting = self._waiting
-        if waiting is None:
+    def latest(self) -> list[Call]:
+        """The last call that came this way, if any has."""
+        if self._latest is None:
             return []
-        template, seq, start, index = waiting
-        call = Call(self._recorder.rank, template.signature, size=template.size, nbytes=template.nbytes, index=index)
-        call.seq, call.terms, call.start, call.blocked = seq, template.terms, start, start
+        (template, signature, _), seq, index, (start, _, _) = self._latest
+        call = Call(self._recorder.rank, signature, size=template.size, nbytes=template.nbytes, index=index)
+        call.seq, call.terms, call.start = seq, template.terms, start
         return [call]
 
-    def _short_cut(self, allreduce: Callable) -> Callable:
-        def hook(group: dist.ProcessGroup, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            options: Any = args[0] if args else None
-            is_blocking = type(options) is dist.AllreduceOptions and not options.asyncOp and len(tensors) == 1
-            if not is_blocking or not _is_plain(tensors[0]) or threading.get_ident() != self._main:
-                return allreduce(group, tensors, *args, **kwargs)
-            key = stack_key(sys._getframe(1)), group, tensors[0].dtype, tensors[0].numel(), options.reduceOp.op
-            known = self._known.get(key)
-            if known and self._repeat(known, known[2].allreduce, tensors, options):
-                return None  # as a backend does that has waited by itself
-            work = allreduce(group, tensors, *args, **kwargs)
-            self._learn(key, torch_internals.gloo_of(group))
-            return work
+    def open(self) -> list[Call]:
+        return self.latest() if self._work else []
 
-        return never_compiled(hook)
+    def from_here(self, template: Template) -> Repeat:
+        """The call of this template, as made from the present stack."""
+        caller, self._recorder.last_frames = identify(sys._getframe(2))
+        repeat = self._known.get((template, caller))
+        if repeat is None:
+            if len(self._known) >= MOST_REPEATS:
+                self._known.clear()
+            signature = template.signature._replace(place=caller.place)
+            row = self._ring.number(signature), NOBODY, 0, template.size, template.nbytes
+            repeat = self._known[template, caller] = Repeat(template, signature, row)
+        return repeat
 
-    def around_kernel(self, kernel: Callable, redispatch: Callable, keyset: Any, tensors: list, *args: Any) -> Any:
-        """DDP waits for its only bucket as soon as it has sent it, so that wait may as well be here."""
-        if len(tensors) != 1 or not _is_plain(tensors[0]) or threading.get_ident() != self._main:
-            return kernel(keyset, tensors, *args)
-        key = stack_key(sys._getframe(1)), tensors[0].data_ptr(), tensors[0].numel()  # a bucket keeps its memory
-        known = self._known.get(key)
-        result = known and known[0].is_only_bucket and self._repeat(known, redispatch, keyset, tensors, *args)
-        if not result:
-            result = kernel(keyset, tensors, *args)
-            template = self._recorder.last_template
-            if template and template.is_bucket:
-                self._learn(key, None)
-        return result
+    def only_bucket(self, tensor: torch.Tensor) -> Repeat | None:
+        """If DDP is sending this tensor, and sent nothing else in its last pass."""
+        template = getattr(tensor, "labkit_template", None)
+        if template and template.is_only_bucket and self._is_free() and torch_internals.backward_pass() != -1:
+            return self.from_here(template)
+        return None
 
-    def _learn(self, key: tuple, backend: Any) -> None:
-        template = self._recorder.last_template
-        if template and template.channel and template.on_gloo and len(self._known) < _MOST_KNOWN:
-            self._known[key] = template, self._recorder.ring.number(template.signature), backend
-
-    def _repeat(self, known: tuple[Template, int, Any], make: Callable, *args: Any) -> Any:
-        """Make the call and wait for it. If another rank's call differs, give None and leave it to the recorder."""
-        template, signature, _ = known
-        recorder = self._recorder
-        start, queued, cpu = recorder.clocks.read()
-        seq = recorder.counts[template.channel] + 1
-        terms = template.channel_digest, seq, template.terms
-        if recorder.agreement and not recorder.agreement.post_without_lock(recorder.rank, terms):
+    def send_bucket(self, tensors: list[torch.Tensor]) -> Any:
+        """In the place of the operator: what that gives, or None if the call is left to the recorder."""
+        repeat = self.only_bucket(tensors[0])
+        if not (repeat and self._launch(repeat, Agreement.post, tensors, self._sum)):
             return None
-        recorder.counts[template.channel] = seq
-        recorder.waits.events += 1
-        row = signature, NOBODY, 0, template.size, template.nbytes, seq, template.terms
-        index = recorder.ring.add_row(*row, start, start, _NAN, queued, queued, _NAN, cpu, cpu, _NAN)
-        self._waiting = template, seq, start, index
+        torch_internals.after_backward(self._before_ddp_waits)
+        return tensors, self._work.boxed()
+
+    def _before_ddp_waits(self) -> None:
         try:
-            made = make(*args)
-            self._wait(torch_internals.work_of(made) if type(made) is tuple else made)
-            return made
+            self._finish(self._clocks.read())
+        except RuntimeError:  # DDP's own wait raises it
+            return
+
+    def make(self, repeat: Repeat, tensor: torch.Tensor, options: dist.AllreduceOptions | None = None) -> bool:
+        """Make the call and wait for it. False if it is left to the recorder."""
+        is_made = self._is_free() and self._launch(repeat, Agreement.post_without_lock, [tensor], options or self._sum)
+        if is_made:
+            self._finish()
+        return is_made
+
+    def _is_free(self) -> bool:
+        return not self._work and threading.get_ident() == self._main
+
+    def _launch(self, repeat: Repeat, post: Callable, tensors: list[torch.Tensor], options: Any) -> bool:
+        """False if the call differs from another rank's, or its group is from before this recorder."""
+        template, _, row = repeat
+        started = start, queued, cpu = self._clocks.read()
+        with template.ordering:
+            seq = self._counts.get(template.channel, 0) + 1
+            terms = [(template.channel_digest, seq, template.terms)]
+            if seq == 1 or (self._agreement and post(self._agreement, self._recorder.rank, terms, True)):
+                return False
+            self._counts[template.channel] = seq
+            self._recorder.waits.events += 1
+            index = self._ring.add_row(
+                *row, seq, template.terms, start, _NAN, _NAN, queued, _NAN, _NAN, cpu, _NAN, _NAN
+            )
+            self._latest = repeat, seq, index, started
+            self._work = template.gloo.allreduce(tensors, options)
+        return True
+
+    def _finish(self, blocked: tuple[float, float, float] | None = None) -> None:
+        """Wait for the call, which the rank has been `blocked` in since then, or else since its start."""
+        assert self._latest
+        _, _, index, started = self._latest
+        self.is_waiting = True
+        try:
+            self._wait(self._work)
         finally:
-            self._waiting = None
-            end, queued_end, cpu_end = recorder.clocks.read()
-            recorder.ring.set_row(index, *row, start, start, end, queued, queued, queued_end, cpu, cpu, cpu_end)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the dispatcher has nothing to do for it."""
-    return type(tensor) is torch.Tensor and tensor.is_cpu and not (tensor.requires_grad or tensor.is_sparse)
+            self.is_waiting = False
+            self._work = None
+            self._ring.set_times(index, started, blocked or started, self._clocks.read())

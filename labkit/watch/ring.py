@@ -4,6 +4,7 @@ The file holds a header, then the signatures as lines of JSON, then the rows, of
 """
 
 import functools
+import itertools
 import math
 import mmap
 import operator
@@ -23,6 +24,7 @@ _MAGIC = b"labkit\0\0"
 _HEADER = struct.Struct("<8sq64sq2d")  # magic, version, the process's name, its rank, Log.queued
 _COUNTS = struct.Struct("<3q")  # rows written, calls among them, bytes of signatures
 _ROW = struct.Struct("<7q9d")
+_TIMES = struct.Struct("<9d")  # the end of a row
 _numbers_of = operator.attrgetter(*(ROW_TYPE.names or ())[1:])  # all of a row but its signature
 _SIGNATURES_AT = _HEADER.size + _COUNTS.size
 _ROWS_AT = RING_BYTES - CAPACITY * _ROW.size
@@ -91,6 +93,11 @@ class Ring:
 
     def set_row(self, index: int, *row: float) -> None:
         _ROW.pack_into(self._memory, _ROWS_AT + index % self._capacity * _ROW.size, *row)
+
+    def set_times(self, index: int, start: tuple, blocked: tuple, end: tuple) -> None:
+        """Each of the three is a reading of the clocks."""
+        at = _ROWS_AT + (index % self._capacity + 1) * _ROW.size - _TIMES.size
+        _TIMES.pack_into(self._memory, at, *itertools.chain(*zip(start, blocked, end)))
 
     def number(self, signature: Signature) -> int:
         if (known := self._numbers.get(signature)) is not None:

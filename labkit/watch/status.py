@@ -85,17 +85,11 @@ def _status_of_calls(rank: int) -> Status:
         recorder.rank,
         recorder.waits.events,
         counts=dict(recorder.counts),
-        latest=list(recorder.latest.values()),
-        open=[*recorder.waits.open, *_repeated()],
+        latest=[*recorder.latest.values(), *recorder.repeats.latest()],
+        open=[*recorder.waits.open, *recorder.repeats.open()],
         left=list(recorder.groups.left),
         all_paired=recorder.groups.all_paired,
     )
-
-
-def _repeated() -> list[Call]:
-    recorder = current_recorder()
-    repeats = recorder and recorder.repeats
-    return repeats.waiting_in() if repeats else []
 
 
 def take_status(rank: int) -> Status:
@@ -121,8 +115,8 @@ def _note_waits(status: Status, frames: dict[int, FrameType], main: int) -> None
     recorder = current_recorder()
     entering = dict(recorder.entering) if recorder else {}
     waiting = {thread: [call] for thread, call in entering.items()} | (recorder.waits.by_thread if recorder else {})
-    if repeated := _repeated():
-        waiting[main] = repeated
+    if recorder and recorder.repeats.is_waiting:
+        waiting[main] = recorder.repeats.open()
     collectives = [call for call in status.open if call.op not in POINT_TO_POINT]
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm")}
     status.spins = bool(entering)

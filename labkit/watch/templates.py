@@ -1,7 +1,9 @@
 """What is known of a call before it is made. Most of that is the same each time that a loop comes round."""
 
+import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,7 @@ from labkit.watch.origins import Caller
 from labkit.watch.record import NOBODY, POINT_TO_POINT, Call, Signature
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Template:
     signature: Signature
     peer: int
@@ -25,7 +27,8 @@ class Template:
     channel_digest: int
     terms: int  # a digest of what the other members must agree with
     sample: Hashable  # the checks examine a sample of the calls that are alike in this
-    on_gloo: bool  # only there is it harmless to take a call's future
+    ordering: threading.RLock  # its group's
+    gloo: Any  # the backend that makes it, if that is gloo; only there is it harmless to take a call's future
     # Who waits for it, if not the caller at once:
     is_handle: bool  # the caller, later
     is_bucket: bool  # DDP, when backward ends
@@ -73,7 +76,8 @@ def make_template(rank: int, invocation: Invocation, payload: Payload, caller: C
         digest(channel),
         terms=digest((family, payload.dtype, payload.agreed_size, payload.reduce_op, root)),
         sample=hash((caller.place, op, payload.size, payload.is_flat)),
-        on_gloo=on_gloo,
+        ordering=known.ordering,
+        gloo=known.gloo if on_gloo else None,
         is_handle=is_async and caller.from_python,
         is_bucket=not caller.from_python and caller.origin == "DDP gradients",
         is_functional=is_async and not caller.from_python and not caller.origin.startswith("DDP"),

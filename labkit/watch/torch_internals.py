@@ -13,6 +13,7 @@ import torch.distributed as dist
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 Target = tuple[Any, str]  # a class or a module, and the name of one of its functions
 MAKE_GROUP: Target = dist.distributed_c10d, "_new_process_group_helper"
+_FIRST_BUCKET_BYTES = 1 << 20  # of DDP
 _trials: list[dist.ProcessGroup] = []
 
 
@@ -25,7 +26,13 @@ class Operator(NamedTuple):
 
 def check_names() -> None:
     """Raise if this torch lacks a name that the functions below need."""
-    _ = dist.ProcessGroup.unbox, dist.Work.unbox, dist.Work._source_rank, torch._C._current_graph_task_id
+    _ = (
+        dist.ProcessGroup.unbox,
+        dist.Work.unbox,
+        dist.Work.boxed,
+        dist.Work._source_rank,
+        torch._C._current_graph_task_id,
+    )
     _ = dist.distributed_c10d._world.pg_map, torch.autograd.Variable._execution_engine.queue_callback
     _ = dist.ProcessGroup._get_backend
     helper = inspect.signature(getattr(*MAKE_GROUP))
@@ -59,6 +66,17 @@ def gloo_of(group: dist.ProcessGroup) -> Any:
     except RuntimeError:
         return None
     return backend if backend.name() == "gloo" else None
+
+
+def has_one_plain_bucket(wrapper: Any) -> bool:
+    """Whether DDP sends all its gradients in one dense CPU tensor, in each pass, and nothing else."""
+    if wrapper.find_unused_parameters or wrapper.static_graph or wrapper._join_config.enable:
+        return False
+    parameters = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
+    is_small = sum(parameter.nbytes for parameter in parameters) < min(wrapper.bucket_bytes_cap, _FIRST_BUCKET_BYTES)
+    is_sparse = any(getattr(module, "sparse", False) for module in wrapper.modules())
+    kinds = {(parameter.dtype, parameter.is_cpu) for parameter in parameters}
+    return is_small and not is_sparse and kinds in ({(torch.float32, True)}, {(torch.float64, True)})
 
 
 def sparse_bytes(tensor: torch.Tensor) -> int:

@@ -3,7 +3,7 @@
 Who waits                  How that is seen                          How the end is seen
 the caller, at once        the recorder waits, or `Work.wait`        the wait returns
 the caller, by a handle    `Work.wait`, or `is_completed`            the call's future
-DDP, after backward        two callbacks of the backward pass        the future, or the second callback
+DDP, after backward        two callbacks of the backward pass        the future
 a user of the result       the `wait_tensor` operator                the future
 """
 
@@ -57,14 +57,14 @@ class Waits:
 
     def follow(self, call: Call, work: dist.Work | None, template: Template, from_python: bool) -> None:
         """Arrange to learn when the call ends."""
-        is_waited_for_at_once = template.is_only_bucket or (from_python and not template.is_handle)
-        future = torch_internals.future_of(work) if work and template.on_gloo and not is_waited_for_at_once else None
+        is_waited_for_at_once = from_python and not template.is_handle
+        future = torch_internals.future_of(work) if work and template.gloo and not is_waited_for_at_once else None
         if future:
             self.open[call] = future
             future.add_done_callback(lambda _: self.end(call))
         if work and (from_python or call.op in POINT_TO_POINT):
             self.handles.hold(work, call, is_users=from_python and not call.origin)
-        elif not (future or (work and template.is_only_bucket)):  # it is queued on a GPU, where its end is not seen
+        elif not future:  # it is queued on a GPU, where its end is not seen
             self.end(call)
         if template.is_bucket:
             self._last_bucket = template
@@ -119,9 +119,8 @@ class Waits:
 
     def _after_ddp_waits(self, calls: list[Call]) -> None:
         self.is_held = False
-        if self._last_bucket:
-            # A future's callback is dear, and a pass's only bucket needs none: it ends when DDP's wait does.
-            self._last_bucket.is_only_bucket = len(calls) == 1 and self._last_bucket.on_gloo
+        if self._last_bucket:  # a pass's only bucket can take the short cut of repeats.py
+            self._last_bucket.is_only_bucket = len(calls) == 1 and self._last_bucket.gloo is not None
         for call in calls:
             if call.signature.origin == "DDP gradients":
                 self.end(call)

@@ -26,7 +26,7 @@ def test_the_record_is_that_of_a_run_that_takes_no_short_cut(strategy):
 
 
 def signal_once_waiting(turn):
-    while not current_recorder().repeats.waiting_in():
+    while not current_recorder().repeats.is_waiting:
         time.sleep(0.001)
     turn += 1
 

@@ -38,8 +38,8 @@ class Reducer(Check):
         self._backward: Place | None = None
 
     def on_backward(self, losses: tuple) -> None:
-        if self.ledger.wrapped:
-            self._backward = identify(sys._getframe())[0].place
+        may_be_unfinished = self.ledger.wrapped and not self.ledger.reached_all
+        self._backward = identify(sys._getframe())[0].place if may_be_unfinished else None
 
     @before(DistributedDataParallel, "__init__")
     def _note_outline(self, _: DistributedDataParallel, module: Any = None, *args: Any, **kwargs: Any) -> None:

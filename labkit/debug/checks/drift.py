@@ -129,7 +129,7 @@ class Drift(Check):
             if own.steps:
                 history[0] = hash(tuple(entry.first for entry in replica.entries))
             if own.steps and any(entry.trained[0] for entry in replica.entries):
-                history.setdefault(own.steps, hash(tuple(zlib.crc32(entry.trained[0]) for entry in replica.entries)))
+                history.setdefault(own.steps, zlib.crc32(b"".join(entry.trained[0] for entry in replica.entries)))
             may_be_export = own.steps and not (own.is_used or self.ledger.is_resting)
             self._notes[key] = {
                 "how": replica.how,
@@ -166,13 +166,14 @@ class Drift(Check):
 
 
 def _checksum(replica: Replica, step: Step) -> int:
-    checksums = []
+    total = 0
     for entry in replica.entries:
-        if entry in step.entries and entry.state[0]:  # the ledger has only just taken its sample
-            checksums.append(zlib.crc32(entry.state[0]))
-        else:
-            checksums.append(0 if entry.tensor() is None else checksum(entry.tensor()))
-    return hash(tuple(checksums))
+        values = entry in step.entries and entry.state[0]  # the ledger has only just taken its sample
+        if values:
+            total = zlib.crc32(values, total)
+        elif entry.tensor() is not None:
+            total ^= checksum(entry.tensor())
+    return total
 
 
 def _compare(key: str, copies: dict[int, dict], evidence: Evidence) -> Finding | str:

@@ -89,11 +89,14 @@ class Entry:
             self._stamp = stamp
             self.applied = 0
 
-    def after_backward(self, tensor: torch.Tensor, steps: int) -> None:
+    def after_backward(self, tensor: torch.Tensor, steps: int) -> bool:
+        """Whether the pass wrote its .grad."""
         stamp = _stamp(tensor.grad)
-        if stamp and stamp != self._stamp:
-            self._stamp = stamp
-            self.reach(tensor, steps)
+        if not stamp or stamp == self._stamp:
+            return False
+        self._stamp = stamp
+        self.reach(tensor, steps)
+        return True
 
     def reach(self, tensor: torch.Tensor, steps: int) -> None:
         if not (self.gradients or self.steps):
@@ -123,9 +126,11 @@ class Entry:
         """Whether the step changed it. Where its sample cannot tell, a gradient and a learning rate are taken to."""
         old = self.state[0]
         self.trained = self.state = self._read(tensor)
-        is_seen = self.state[0] != old and not self.memory and (self.has_gradient or tensor.grad is not None)
-        may_be_unseen = bool(self.memory) or len(old) < self.nbytes
-        is_changed = is_seen or (may_be_unseen and self.has_gradient and has_rate)
+        if self.state[0] != old and not self.memory:
+            is_changed = self.has_gradient or tensor.grad is not None
+        else:
+            may_be_unseen = bool(self.memory) or len(old) < self.nbytes
+            is_changed = may_be_unseen and self.has_gradient and has_rate
         self.steps += is_changed
         self.optimizer_steps += 1
         self.was_reached = self.is_fresh

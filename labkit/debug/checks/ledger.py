@@ -70,6 +70,7 @@ class Ledger:
 
     def on_begin(self) -> None:
         self.passes = 0  # backward
+        self.reached_all = True  # whether the last of those wrote every parameter's gradient
         self.steps = 0
         self._has_returned = False
         self.step = Step()  # the latest
@@ -149,8 +150,9 @@ class Ledger:
         self.scan(again=self.passes.bit_count() == 1)
         # What torch.autograd.grad computes is returned, and never stored.
         returned = () if accumulate_grad else {id(own) for own, found in zip(args[3], gradients) if found is not None}
+        self.reached_all = True
         for entry, tensor in self.models.live():
-            entry.after_backward(tensor, self.steps)
+            self.reached_all &= entry.after_backward(tensor, self.steps)
             if returned and id(tensor) in returned:
                 entry.reach(tensor, self.steps)
                 entry.summed = 0

@@ -33,7 +33,7 @@ class Checks:
         self._recorder = recorder
         self._running: dict[str, Any] = {}  # by kind
         self._failed: dict[str, str] = {}
-        self._handlers: dict[str, list[Callable]] = collections.defaultdict(list)  # by event
+        self._handlers: dict[str, list[tuple[Any, Callable]]] = collections.defaultdict(list)  # by event
         self._not_listening: dict[str, Any] = {}
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
@@ -45,7 +45,7 @@ class Checks:
             self._running[check.kind] = check
             for name, method in vars(type(check)).items():
                 if inspect.isfunction(method):
-                    self._handlers[name].append(self._guarded(check, method))
+                    self._handlers[name].append((check, method))
         self.rest()
 
     def begin(self) -> None:
@@ -76,7 +76,14 @@ class Checks:
             for kind, check in list(self._not_listening.items()):
                 if check.listens_from == event:
                     self._guarded(self._not_listening.pop(kind), self._listen)()
-        return [handler(*args) for handler in self._handlers[event]]
+        results = []
+        with without_subclasses():
+            for check, method in self._handlers[event]:
+                try:
+                    results.append(method(check, *args))
+                except Exception as error:
+                    self._switch_off(check, error)
+        return results
 
     def _listen(self, check: Any) -> None:
         for method in vars(type(check)).values():
@@ -89,13 +96,18 @@ class Checks:
                 with without_subclasses():
                     return None if check.kind in self._failed else method(check, *args, **kwargs)
             except Exception as error:
-                # It is no fault of the check's if the stack is nearly full, or the main thread is changing the notes.
-                is_early = method.__name__ == "notes" and threading.current_thread() is not threading.main_thread()
-                if not (is_early or isinstance(error, RecursionError)):
-                    self._failed[check.kind] = f"{type(error).__name__}: {error}"
+                # The main thread may be changing the notes.
+                if method.__name__ != "notes" or threading.current_thread() is threading.main_thread():
+                    self._switch_off(check, error)
                 return None
 
         return guarded
+
+    def _switch_off(self, check: Any, error: Exception) -> None:
+        if not isinstance(error, RecursionError):  # it is no fault of the check's if the stack is nearly full
+            self._failed[check.kind] = f"{type(error).__name__}: {error}"
+            for event, handlers in list(self._handlers.items()):
+                self._handlers[event] = [handler for handler in handlers if handler[0] is not check]
 
     def notes(self) -> Notes:
         notes = {kind: self._guarded(check, type(check).notes)() for kind, check in self._running.items()}

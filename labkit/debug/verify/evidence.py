@@ -38,8 +38,8 @@ _SCALED_BY_RANK = (
 _SCALED = "The gradient points the right way, and is {:.3g} times one process's."
 _WEIGHTED = (
     "The shards are weighted wrongly: the ranks' gradients counted for {}, where one process counts them for {}. A "
-    "mean of means is right only if the shards hold equally many rows or tokens. Multiply each rank's loss by its "
-    "count times the world size, over the total count."
+    "mean of means is right only if each shard's mean is over as much: as many rows or tokens or, with class weights, "
+    "the same sum of its rows' weights. Multiply each rank's loss by that amount times the world size, over the total."
 )
 _RESCALED = (
     "The ranks' gradients were scaled differently before they were averaged: they counted for {}, where one process "
