@@ -12,7 +12,7 @@ COLAB := ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 backcall decorator 
 SIDE_BY_SIDE := --numprocesses 2 --dist worksteal
 NBVAL := --nbval-lax --nbval-current-env --nbval-cell-timeout 300
 
-.PHONY: setup lab lint test test-package test-notebooks test-notebooks-spawn test-lessons test-frameworks
+.PHONY: setup lab lint test test-package test-slow test-notebooks test-notebooks-spawn test-lessons test-frameworks
 .PHONY: test-browser test-gpu endurance bench notebooks exercises
 
 setup: $(READY)
@@ -40,7 +40,10 @@ build/colab: $(READY)
 	touch $@
 
 test-package: build/colab
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m 'not slow'
+
+test-slow: setup
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m slow
 
 test-notebooks: setup
 	$(BIN)/python -m pytest $(NBVAL) notebooks
@@ -51,7 +54,7 @@ test-notebooks-spawn: setup
 
 # Every lesson with other constants, and every cell a second time.
 test-lessons: setup
-	$(BIN)/python -m pytest tests/lessons/sweep.py
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) tests/lessons/sweep.py
 
 # The real accelerate, Lightning and transformers.
 test-frameworks: setup

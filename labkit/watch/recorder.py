@@ -317,6 +317,7 @@ class Recorder:
         if len(members) > 1 and not dist.is_initialized():
             self._on_store(store)
         self._templates.clear()
+        self.repeats.forget()
         if threading.get_ident() == self._main:
             _, self.last_frames = origins.identify(sys._getframe(1))
         group = self.groups.announce(self.rank, name, members, own_place)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from labkit.common.frames import users_place
 from labkit.watch import torch_internals
 from labkit.watch.agreement import Agreement
 from labkit.watch.clocks import Clocks
@@ -59,6 +60,8 @@ class Repeats:
         if self._latest is None:
             return []
         (template, signature, _), seq, index, (start, _, _) = self._latest
+        if self.is_waiting:  # timed.py knows a call by its line alone, which may be reached in several ways
+            signature = signature._replace(place=users_place(sys._current_frames()[self._main]))
         call = Call(self._recorder.rank, signature, size=template.size, nbytes=template.nbytes, index=index)
         call.seq, call.terms, call.start = seq, template.terms, start
         return [call]
@@ -66,13 +69,16 @@ class Repeats:
     def open(self) -> list[Call]:
         return self.latest() if self._work else []
 
+    def forget(self) -> None:
+        self._known.clear()
+
     def from_here(self, template: Template) -> Repeat:
         """The call of this template, as made from the present stack."""
         caller, self._recorder.last_frames = identify(sys._getframe(2))
         repeat = self._known.get((template, caller))
         if repeat is None:
             if len(self._known) >= MOST_REPEATS:
-                self._known.clear()
+                self.forget()
             signature = template.signature._replace(place=caller.place)
             row = self._ring.number(signature), NOBODY, 0, template.size, template.nbytes
             repeat = self._known[template, caller] = Repeat(template, signature, row)

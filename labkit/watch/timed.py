@@ -5,7 +5,8 @@
     DDP's only bucket  --> a comm hook --> Repeats.make ---------------------------------------> gloo
 
 Any kernel in Python costs a small step a tenth of its time. What is passed over here costs about as much as the short
-cut does, so the loop takes as long as it would unwatched. No profiler or mode sees these calls, so only `train` uses it.
+cut does, so the loop takes about as long as it would unwatched. No profiler or mode sees these calls, so only `train`
+does this.
 """
 
 import contextlib

@@ -302,7 +302,7 @@ class Launch:
                 can_free = False
                 blocked = {}
                 self.disconnect()
-            elif blocked == before and len(blocked) == len(first):
+            elif blocked == before and len(blocked) == len(first) and not are_reused:
                 for process in first:
                     process.request("abandon")
         for process in left():

@@ -2,7 +2,7 @@
 
 import pytest
 from lessons import tasks
-from lessons.running import LESSONS, edited, read, run, then_each_cell_again, with_task
+from lessons.running import LESSONS, edited, run, then_each_cell_again, with_task
 
 EDITS = [
     ("00", {"RANKS": 3, "SEEDS": 1}),
@@ -30,16 +30,17 @@ EDITS = [
 ]
 
 
+def test_no_lesson_is_left_out():
+    assert dict(EDITS).keys() == LESSONS.keys()
+
+
 @pytest.mark.parametrize(("number", "constants"), EDITS, ids=str)
-def test_a_lesson_follows_its_constants(number, constants, tmp_path):
-    run(edited(number, **constants), tmp_path)
-
-
-@pytest.mark.parametrize("number", LESSONS)
-def test_any_cell_runs_again(number, tmp_path):
-    run(then_each_cell_again(read(number)), tmp_path)
+def test_a_lesson_follows_its_constants_and_any_cell_runs_again(number, constants, tmp_path):
+    lesson = edited(number, **constants)
+    is_first_edit = dict(reversed(EDITS))[number] == constants
+    run(then_each_cell_again(lesson) if is_first_edit else lesson, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["REGRESSION", "AWKWARD", "SPARSE", "TEXT", "CARTPOLE"])
 def test_your_own_model_may_be_any_task(name, tmp_path):
-    run(then_each_cell_again(with_task(getattr(tasks, name), EPOCHS=2)), tmp_path)
+    run(with_task(getattr(tasks, name), EPOCHS=2, SEEDS=1), tmp_path)

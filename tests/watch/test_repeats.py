@@ -1,4 +1,4 @@
-"""While a run is timed, repeated all_reduces take a short cut, which must lose nothing."""
+"""Repeated all_reduces take a short cut, which must lose nothing."""
 
 import threading
 import time
@@ -6,7 +6,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ship_by_value
+from helpers import diagnose, ship_by_value
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
 from labkit.watch.recorder import current_recorder
@@ -54,3 +55,55 @@ def test_a_late_mistake_is_still_diagnosed_at_its_line(how):
     finding = caught.value.finding
     assert finding.kind == how
     assert finding.sites[0].source == "dist.all_reduce(tensor)"
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "zero"])
+def test_three_ranks_get_the_very_weights_of_an_unwatched_run(strategy):
+    runs = [labkit.train(strategy, TASK, ranks=3, epochs=1, watch=watch, progress=False) for watch in (True, False)]
+    assert all(map(torch.equal, *(run.model.parameters() for run in runs)))
+
+
+def reduce(tensor):
+    dist.all_reduce(tensor)
+
+
+def one_helper_from_two_lines(job):
+    for _ in job.batches:
+        reduce(torch.ones(1))
+        if job.step == 15 and job.rank == 1:
+            dist.recv(torch.ones(1), 0)
+        reduce(torch.ones(1))  # the second
+
+
+def ddp_skips_a_late_step(job):
+    model = DDP(job.model)
+    for x, y in job.batches:
+        if job.step == 15 and job.rank == 1:
+            dist.recv(torch.ones(1), 0)
+        job.loss(model(x), y).backward()
+
+
+@pytest.mark.parametrize(
+    "strategy, source", [(one_helper_from_two_lines, "# the second"), (ddp_skips_a_late_step, ".backward()")]
+)
+def test_a_late_hang_has_the_stack_of_the_call_that_waits(strategy, source):
+    with pytest.raises(labkit.WorldError) as caught:
+        labkit.train(strategy, TASK, epochs=1, progress=False, timeout=120)
+    assert caught.value.finding.kind == "deadlock"
+    assert caught.value.finding.sites[0].stack[0].source.endswith(source)
+
+
+def two_backward_lines(steps):
+    model = DDP(torch.nn.Linear(2, 1))
+    for step in range(steps[dist.get_rank()]):
+        if step % 4:
+            model(torch.randn(2)).backward()  # mostly
+        else:
+            model(torch.randn(2)).backward()  # now and then
+
+
+def test_ddps_only_bucket_keeps_its_line_and_its_times():
+    calls = labkit.run(two_backward_lines, [12, 12]).calls.query("rank == 0 and origin == 'DDP gradients'")
+    assert [source.endswith("mostly") for source in calls["source"]] == [step % 4 > 0 for step in range(12)]
+    assert (calls["end"] > calls["start"]).all() and (calls["end"].to_numpy()[:-1] < calls["start"][1:]).all()
+    assert "DDP gradients" in diagnose("deadlock", two_backward_lines, [12, 11]).sites[0].doing

@@ -56,7 +56,12 @@ def test_the_same_kinds_written_in_other_ways(path, capfd):
     assert "switched off" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("path", list(filter(is_script, PROGRAMS + VARIED)), ids=lambda path: path.stem)
+def scripts():
+    for path in filter(is_script, PROGRAMS + VARIED):
+        yield pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if "spawn" in path.read_text() else [])
+
+
+@pytest.mark.parametrize("path", list(scripts()))
 def test_script(path, tmp_path, capfd):
     kind, report = runpy.run_path(str(path))["KIND"], tmp_path / "findings.json"
     status = main(["run", "--ranks", "1", "--timeout", str(PATIENCE), "--json", str(report), str(path)])

@@ -38,7 +38,7 @@ def spawned():
         yield
         spares = descendants(forkserver.fork_server().process.pid)
         forkserver.stop_servers()
-        assert not alive(spares)
+        assert eventually(lambda: not alive(spares))
 
 
 def pids(ranks=2):

@@ -36,8 +36,11 @@ def _run(flags: argparse.Namespace) -> int:
     if script.gpus:
         notice(rehearsal.notice(script.gpus))
     result, status = run_script(script)
-    if status != 128 + signal.SIGPIPE:
-        summary.conclude(result, flags, sys.stderr)
+    if status == 128 + signal.SIGPIPE:
+        return status
+    summary.conclude(result, flags, sys.stderr)
+    if status > 128:
+        notice("not checked: the rest of the script, and whether its replicas end equal, because it was stopped.")
     if script.gpus:
         notice(rehearsal.LIMITS)
     return status or int(flags.strict and bool(result.findings))

@@ -8,6 +8,7 @@
 """
 
 import contextlib
+import gc
 import multiprocessing.spawn
 import os
 import pickle
@@ -111,6 +112,7 @@ def _spawned(inheritance: Inheritance, is_worker: bool) -> None:
         _arrive(inheritance)
         patches.wrap(sys, "excepthook", _on_uncaught)
     prepare(inheritance)
+    gc.freeze()  # what has been imported so far, which would make the exit take a second longer
 
 
 def _arrive(inheritance: Inheritance) -> None:

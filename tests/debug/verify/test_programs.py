@@ -51,7 +51,12 @@ def test_no_program_is_left_out():
     assert {name for name in on_ranks if "opt.step(" in texts[name] or ".step(opt" in texts[name]} == dict(CASES).keys()
 
 
-@pytest.mark.parametrize("name, expected", CASES)
+def marked(name, expected):
+    is_slow = PROGRAMS[name].parent.name == "silent" and "spawn" in PROGRAMS[name].read_text()
+    return pytest.param(name, expected, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("name, expected", [marked(*case) for case in CASES])
 def test_verdict(name, expected, tmp_path):
     program = runpy.run_path(str(PROGRAMS[name]))
     if program.get("SCRIPT"):
