@@ -96,8 +96,8 @@ def measure(rounds: int = 7) -> list[Row]:
     def seconds(strategy: str, task: labkit.Task = digits, **options: Any) -> float:
         return labkit.train(strategy, task, progress=False, **options).seconds
 
-    def ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
-        return statistics.median(first() / second() for _ in range(rounds))
+    def ratio(first: Callable[[], float], second: Callable[[], float], turns: int = rounds) -> float:
+        return statistics.median(first() / second() for _ in range(turns))
 
     def hand_written(ranks: int, *arguments: Any) -> float:
         return max(labkit.run(by_hand, digits, *arguments, ranks=ranks).values)
@@ -108,7 +108,7 @@ def measure(rounds: int = 7) -> list[Row]:
         cost = ratio(partial(seconds, strategy, epochs=epochs), partial(hand_written, ranks, epochs))
         rows.append((f"train({strategy!r}) over the same loop by hand, with every check", cost, "<= 1.10"))
     for strategy in ("allreduce", "ddp"):
-        cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False))
+        cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False), turns=6 * rounds)
         rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
 
     def whole_comparison() -> float:

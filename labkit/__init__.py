@@ -18,7 +18,7 @@ from labkit.training.job import Job
 from labkit.training.run import Run
 from labkit.training.task import Task
 from labkit.watch.findings import Finding, Site
-from labkit.watch.recorder import span
+from labkit.watch.spans import span
 from labkit.workshop.exercise import Exercise, check
 from labkit.workshop.progress import progress
 from labkit.workshop.verdict import Verdict

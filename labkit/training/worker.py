@@ -37,7 +37,8 @@ from labkit.training.task import CPU, build, build_own, fetch, loss_on, moved, s
 from labkit.training.turns import Turns
 from labkit.training.weights import Weights, bytes_in, copies_that_fit, copy_of, gathered, is_shard, load, tensors_of
 from labkit.watch import hooks, timed
-from labkit.watch.recorder import current_recorder, span
+from labkit.watch.recorder import current_recorder
+from labkit.watch.spans import span
 
 # The checks see the first steps and then rest, so that little of their work is in a run's time. A built-in strategy has
 # been tested, so there they see only the warm-up's step, which shows how it meets the task.

@@ -7,7 +7,6 @@
 `status.py` reads `counts` and `waits` from another thread, to tell whether this rank is stuck.
 """
 
-import inspect
 import os
 import sys
 import threading
@@ -20,7 +19,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from labkit.common.frames import is_users, users_place
+from labkit.common.frames import users_place
 from labkit.watch import origins, queues, torch_internals
 from labkit.watch.agreement import Agreement, Terms, digest
 from labkit.watch.clocks import Clocks
@@ -360,44 +359,3 @@ def _try_arguments(call: Call, invocation: Invocation) -> None:
         if not tensor.is_sparse and tensor.is_contiguous():
             return  # gloo takes these, and would block while it tried to connect
     torch_internals.try_arguments(invocation.group, invocation.dispatch)
-
-
-def call_keeping_frame(function: Callable, args: tuple) -> Any:
-    """Call the user's function, and take the values that it ends with, even if it makes no call of its own."""
-    recorder = _current
-    if recorder is None:
-        return function(*args)
-
-    def keep(frame: FrameType, *_: object) -> None:
-        sys.setprofile(None)
-        if frame.f_code is function.__code__:  # unless its arguments were refused
-            recorder.last_frames = [frame]
-
-    origins.outermost = sys._getframe()
-    try:
-        if inspect.isfunction(function) and is_users(function.__code__.co_filename) and not sys.getprofile():
-            sys.setprofile(keep)  # its first event is the call on the next line
-        return function(*args)
-    finally:
-        if sys.getprofile() is keep:
-            sys.setprofile(None)
-        origins.outermost = None
-        recorder.release_frames()
-
-
-@contextmanager
-def span(name: str) -> Iterator[None]:
-    """Label a stretch of this rank's timeline. Does nothing outside a watched rank."""
-    recorder = _current
-    if recorder is None:
-        yield
-        return
-    signature = Signature(str(name)[:200], users_place(sys._getframe(2)), kind="span")
-    row = Call(recorder.rank, signature)
-    row.start, row.queued_start, row.cpu_start = recorder.clocks.read()
-    recorder.ring.add(row)
-    try:
-        yield
-    finally:
-        row.end, row.queued_end, row.cpu_end = recorder.clocks.read()
-        recorder.ring.update(row)

@@ -100,8 +100,12 @@ class Repeats:
         return tensors, self._work.boxed()
 
     def _before_ddp_waits(self) -> None:
+        assert self._latest
+        _, _, index, started = self._latest
+        blocked = self._clocks.read()
+        self._ring.set_times(index, started, blocked, (_NAN, _NAN, _NAN))  # the wait may never end
         try:
-            self._finish(self._clocks.read())
+            self._finish(blocked)
         except RuntimeError:  # DDP's own wait raises it
             return
 

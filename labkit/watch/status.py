@@ -2,17 +2,19 @@
 
 import ast
 import concurrent.futures.thread
+import inspect
 import linecache
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from labkit.common.frames import TORCH, Place, Role, role_of, users_frames, users_place, walk
-from labkit.watch import ipc, queues
+from labkit.common.frames import TORCH, Place, Role, is_users, role_of, users_frames, users_place, walk
+from labkit.watch import ipc, origins, queues
 from labkit.watch.failures import Failure, capture
 from labkit.watch.record import POINT_TO_POINT, Call
 from labkit.watch.recorder import current_recorder
@@ -61,6 +63,29 @@ class Ending:
     clean_exit: Failure | None = None  # sys.exit(0), where that is a normal way to end
     status: Status | None = None  # of its calls; None if it was not watched
     notes: dict[str, Any] = field(default_factory=dict)  # of its checks
+
+
+def call_keeping_frame(function: Callable, args: tuple) -> Any:
+    """Call the user's function, and take the values that it ends with, even if it makes no call of its own."""
+    recorder = current_recorder()
+    if recorder is None:
+        return function(*args)
+
+    def keep(frame: FrameType, *_: object) -> None:
+        sys.setprofile(None)
+        if frame.f_code is function.__code__:  # unless its arguments were refused
+            recorder.last_frames = [frame]
+
+    origins.outermost = sys._getframe()
+    try:
+        if inspect.isfunction(function) and is_users(function.__code__.co_filename) and not sys.getprofile():
+            sys.setprofile(keep)  # its first event is the call on the next line
+        return function(*args)
+    finally:
+        if sys.getprofile() is keep:
+            sys.setprofile(None)
+        origins.outermost = None
+        recorder.release_frames()
 
 
 def take_ending(failure: Failure | None = None, clean_exit: Failure | None = None, is_last: bool = True) -> Ending:

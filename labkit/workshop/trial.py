@@ -18,8 +18,8 @@ import torch.distributed as dist
 from labkit.common.frames import is_users
 from labkit.common.words import counted
 from labkit.watch.findings import FAILURES, Finding
-from labkit.watch.recorder import span
 from labkit.watch.registry import debugger
+from labkit.watch.spans import span
 from labkit.workshop.values import copied, difference, same
 from labkit.world.api import launch
 from labkit.world.options import check_options

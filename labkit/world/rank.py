@@ -17,7 +17,7 @@ import torch.distributed as dist
 from labkit import shipping
 from labkit.common import frames
 from labkit.common.files import close_all
-from labkit.watch import hooks, recorder
+from labkit.watch import hooks, recorder, status
 from labkit.world import attach, cells, exiting, rendezvous, torch_internals
 from labkit.world.attach import Link
 from labkit.world.protocol import Finished, Rejoin, Setup, Started
@@ -163,7 +163,7 @@ def _call(call: shipping.Payload, may_exit: bool) -> tuple[object, SystemExit | 
     fn, args = shipping.unpack_call(call)
     attach.tell(Started(time.monotonic(), has_unpacked=True))
     try:
-        return recorder.call_keeping_frame(fn, args), None
+        return status.call_keeping_frame(fn, args), None
     except SystemExit as error:
         if exiting.is_failure(error, may_exit):
             raise

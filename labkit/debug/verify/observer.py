@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import functools
 import numbers
+import pickle
 import random
 import re
 import sys
@@ -35,6 +36,7 @@ from labkit.debug.verify.steady import hold_steady
 from labkit.watch.recorder import current_recorder
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_\w+_module)\.")  # which one process may do without
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _is_inside = contextvars.ContextVar("is_inside", default=False)  # of a module or a loader
 
 
@@ -56,7 +58,7 @@ class Observer:
         self._started: Sketches = {}  # each tensor at its latest start
         self._own: Sketches = {}
         self._random_since: dict[str, int] = {}
-        self._generators: list[torch.Generator] = []
+        self._generators: list[Any] = []
         self._backwards_before_step = 0
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
@@ -171,7 +173,7 @@ class Observer:
         namespaces = [vars(part) for part in nn.Module.modules(module)]
         for frame in users_frames(walk(sys._getframe())):
             namespaces += frame.f_globals, frame.f_locals
-        found = [value for namespace in namespaces for value in namespace.values() if type(value) is torch.Generator]
+        found = [value for namespace in namespaces for value in namespace.values() if type(value) in _GENERATORS]
         self._generators = list(dict.fromkeys(found))
         now = _random_states(self._generators)
         self._random_since = {name: now[name] if "own" in name else self._random_since[name] for name in now}
@@ -261,11 +263,18 @@ def _is_numeric(value: Any) -> bool:
     return all(isinstance(leaf, numbers.Real | torch.Tensor) for leaf in leaves(value))
 
 
-def _random_states(generators: list[torch.Generator]) -> dict[str, int]:
-    state: Any = np.random.get_state()
-    own = {f"own {number}": fingerprint(generator.get_state()) for number, generator in enumerate(generators)}
-    return own | {
-        "torch": fingerprint(torch.get_rng_state()),
-        "numpy": zlib.crc32(state[1], state[2]),
-        "random": hash(random.getstate()[1]),
-    }
+def _random_states(generators: list[Any]) -> dict[str, int]:
+    defaults = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+    own = {f"own {number}": generator for number, generator in enumerate(generators)}
+    return {name: _state_of(generator) for name, generator in (own | defaults).items()}
+
+
+def _state_of(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return fingerprint(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return zlib.crc32(pickle.dumps(generator.bit_generator.state))
+    if hasattr(generator, "getstate"):
+        return hash(generator.getstate()[1])
+    _, words, position, *_ = generator.get_state()
+    return zlib.crc32(words, position)

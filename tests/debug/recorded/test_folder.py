@@ -77,6 +77,23 @@ def test_a_deadlock_is_named_during_the_job_and_after_sigkill(start):
     assert str(during.findings[0]) == str(after.findings[0]) and "wait for each other" in after.findings[0].summary
 
 
+def test_a_late_hang_in_ddp_is_in_the_ring_before_any_state_has_it(start):
+    script = f"""{INIT}model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+for step in range(20):
+    if (rank, step) == (1, 10): dist.recv(torch.ones(1), 0)
+    model(torch.randn(1)).backward()"""
+    job = start(script, before="files.BEAT = 600\n")
+
+    def both_wait(reading):
+        lasts = [next(reading.record.calls(rank), None) for rank in range(2)]
+        return all(call and call.blocked > 0 and not call.end > 0 for call in lasts) and lasts[1].op == "recv"
+
+    job.until(both_wait)
+    job.kill()
+    (finding,) = job.ended().findings
+    assert finding.kind == "deadlock" and sources(finding)[0] == "model(torch.randn(1)).backward()"
+
+
 def test_a_deadlock_that_gloo_times_out_of_is_still_a_deadlock(start):
     script = f"""{INIT}import datetime
 dist.irecv(torch.ones(1), 1 - rank).wait(datetime.timedelta(seconds=0.3 if rank else 600))"""

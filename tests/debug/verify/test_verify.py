@@ -1,7 +1,9 @@
 """`labkit.verify` on functions that share out their own global batches."""
 
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -338,18 +340,28 @@ def test_other_ways_to_differentiate_are_let_through():
     assert labkit.verify(main)
 
 
-@pytest.mark.parametrize("noise, verdict", [(0.1, "unknown"), (None, "equal")])
-def test_noise_from_a_generator_of_the_programs_own_is_no_difference(noise, verdict):
+NOISES = {
+    "torch": (lambda seed: torch.Generator().manual_seed(seed), lambda own: torch.randn((), generator=own)),
+    "numpy": (np.random.default_rng, lambda own: own.normal()),
+    "RandomState": (np.random.RandomState, lambda own: own.normal()),
+    "random": (random.Random, lambda own: own.random()),
+}
+
+
+@pytest.mark.parametrize("kind, noise, verdict", [*((kind, 0.1, "unknown") for kind in NOISES), ("numpy", 0, "equal")])
+def test_noise_from_a_generator_of_the_programs_own_is_no_difference(kind, noise, verdict):
+    make, draw = NOISES[kind]
+
     def main():
         torch.manual_seed(0)
         rows = torch.randn(32, 4)
-        generator = torch.Generator().manual_seed(dist.get_rank())
+        generator = make(dist.get_rank())
         model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for batch in rows.split(8):
             output = model(batch.chunk(dist.get_world_size())[dist.get_rank()])
             if noise:
-                output = output + noise * torch.randn(output.shape, generator=generator)
+                output = output + noise * draw(generator)
             optimizer.zero_grad()
             output.square().mean().backward()
             optimizer.step()
