@@ -11,8 +11,8 @@ from labkit.training.needs import Needs
 
 @Needs(weights="replicas", combines="gradients")
 def zero(job: Job, find_unused_parameters: bool = False) -> None:
+    optimizer = job.optimizer(job.model.parameters(), wrap=_sharded)
     model = DistributedDataParallel(job.model, find_unused_parameters=find_unused_parameters)
-    optimizer = job.optimizer(model.parameters(), wrap=_sharded)
     for x, y in job.batches:
         optimizer.zero_grad()
         job.loss(model(x), y).backward()

@@ -19,6 +19,8 @@ from labkit.watch.record import ROW_TYPE
 from labkit.watch.recorder import current_recorder
 from labkit.watch.ring import CAPACITY
 
+_LARGE_BLOCK = 32 << 20  # malloc gives such a block back at once; a smaller fall may be free room that it has trimmed
+
 
 class _Heap(ctypes.Structure):
     """glibc's struct mallinfo2."""
@@ -68,7 +70,7 @@ class PeakMemory:
         self.leave_out(self._shared - shared)  # malloc does not know of shared memory, which counts too
         self._shared = shared
         self.sample()
-        if not self._is_on_gpu:
+        if passed >= _LARGE_BLOCK and not self._is_on_gpu:
             self.bytes = max(self.bytes, self._least + passed)
 
     def restart(self) -> None:

@@ -83,6 +83,7 @@ class Worker:
             box = [copy_of(model) if report.rank == 0 else []]
             dist.broadcast_object_list(box, src=0)
             load(model, box.pop())
+            dist.barrier()  # until gloo's thread lets go of the message, it would count as the strategy's memory
         if report.rank == 0 and self.epochs.start == 0:
             with self._peak.leaving_out():
                 report.points.append(Point(0, 0.0, weights or copy_of(model)))

@@ -9,7 +9,6 @@ cut does, so the loop takes about as long as it would unwatched. No profiler or 
 does this.
 """
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -67,16 +66,15 @@ def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
     share = torch.tensor(1 / group.size(), dtype=torch.float64, device="cpu")
     done: dict[torch.Tensor, torch.futures.Future] = {}  # for the bucket, which is made anew once
 
-    def average(_, bucket):  # type: ignore[no-untyped-def]  # torch checks a hook's annotations
+    def average(_: None, bucket: dist.GradBucket) -> torch.futures.Future:
         tensor = bucket.buffer().mul_(share)
         repeat = recorder.repeats.only_bucket(tensor)
         if not (repeat and recorder.repeats.make(repeat, tensor)):
-            group.allreduce([tensor]).wait()
+            return group.allreduce([tensor]).get_future().then(lambda future: future.value()[0])
         if tensor not in done:
             done[tensor] = torch.futures.Future()
             done[tensor].set_result(tensor)
         return done[tensor]
 
     if torch_internals.gloo_of(group) and torch_internals.has_one_plain_bucket(wrapper):
-        with contextlib.suppress(RuntimeError):  # it has a hook already
-            wrapper.register_comm_hook(None, never_compiled(average))
+        torch_internals.give_comm_hook(wrapper, never_compiled(average))

@@ -1,5 +1,6 @@
 """The private names of torch that the recorder needs. None is touched at import."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -34,7 +35,7 @@ def check_names() -> None:
         torch._C._current_graph_task_id,
     )
     _ = dist.distributed_c10d._world.pg_map, torch.autograd.Variable._execution_engine.queue_callback
-    _ = dist.ProcessGroup._get_backend
+    _ = dist.ProcessGroup._get_backend, dist._register_comm_hook
     helper = inspect.signature(getattr(*MAKE_GROUP))
     helper.bind_partial(group_size=0, group_rank=0, global_ranks_in_group=[], group_name="", store=None)
 
@@ -77,6 +78,12 @@ def has_one_plain_bucket(wrapper: Any) -> bool:
     is_sparse = any(getattr(module, "sparse", False) for module in wrapper.modules())
     kinds = {(parameter.dtype, parameter.is_cpu) for parameter in parameters}
     return is_small and not is_sparse and kinds in ({(torch.float32, True)}, {(torch.float64, True)})
+
+
+def give_comm_hook(wrapper: Any, hook: Callable) -> None:
+    """Unless it has one. The hook goes to the reducer alone, so the wrapper can still be copied and pickled."""
+    with contextlib.suppress(RuntimeError):
+        dist._register_comm_hook(wrapper.reducer, None, hook)
 
 
 def sparse_bytes(tensor: torch.Tensor) -> int:

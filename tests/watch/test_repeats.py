@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import diagnose, ship_by_value
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
@@ -107,3 +108,22 @@ def test_ddps_only_bucket_keeps_its_line_and_its_times():
     assert [source.endswith("mostly") for source in calls["source"]] == [step % 4 > 0 for step in range(12)]
     assert (calls["end"] > calls["start"]).all() and (calls["end"].to_numpy()[:-1] < calls["start"][1:]).all()
     assert "DDP gradients" in diagnose("deadlock", two_backward_lines, [12, 11]).sites[0].doing
+
+
+def two_wrappers(job, own_hook):
+    first, rest = DDP(job.model[0]), DDP(job.model[1:])
+    if own_hook:
+        first.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    optimizer = job.optimizer(job.model.parameters())
+    for x, y in job.batches:
+        optimizer.zero_grad()
+        job.loss(rest(first(x)), y).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("own_hook", [False, True])
+def test_wrappers_that_share_a_pass_or_have_a_hook_train_as_they_do_unwatched(own_hook):
+    options = {"epochs": 1, "own_hook": own_hook, "progress": False}
+    watched, unwatched = (labkit.train(two_wrappers, TASK, watch=watch, **options) for watch in (True, False))
+    assert all(map(torch.equal, watched.model.parameters(), unwatched.model.parameters()))
+    assert (watched.calls["op"] == "all_reduce").sum() == 2 * 2 * len(watched.updates.query("rank == 0"))
