@@ -111,6 +111,10 @@ def measure(rounds: int = 7) -> list[Row]:
         cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False), turns=6 * rounds)
         rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
 
+    for strategy in ("shared_grads", "zero"):
+        cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False))
+        rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
+
     def whole_comparison() -> float:
         start = time.perf_counter()
         runs = labkit.compare(["single", "hogwild", "allreduce", "ddp"], digits, seeds=6, progress=False).runs

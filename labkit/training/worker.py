@@ -162,13 +162,14 @@ class Worker:
             self.turns.stop()
 
     def _watch_lightly(self) -> None:
-        """From here on, the checks rest and the loop's all_reduces are only counted and timed."""
+        """From here on, the checks rest and the loop's commonest calls are only counted and timed."""
         recorder = current_recorder()
         if recorder is None:
             return
         recorder.checks.rest()
         if not hooks.before_call:
             self._until_it_returns.enter_context(timed.shorten_all_reduce(recorder))
+            self._until_it_returns.enter_context(timed.shorten_barrier(recorder))
             for wrapper in self._wrappers:
                 timed.shorten_ddp(recorder, wrapper)
 

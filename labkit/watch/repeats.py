@@ -1,4 +1,4 @@
-"""A short cut for the all_reduce that a loop makes again and again. It loses nothing of the record.
+"""A short cut for a call that a loop makes again and again. It loses nothing of the record.
 
     DDP's only bucket --> our kernel --+-- seen before? --> _launch: its number, the agreement, its row, gloo
     timed.py --------------------------+                    _finish: the wait, and its end
@@ -94,7 +94,7 @@ class Repeats:
     def send_bucket(self, tensors: list[torch.Tensor]) -> Any:
         """In the place of the operator: what that gives, or None if the call is left to the recorder."""
         repeat = self.only_bucket(tensors[0])
-        if not (repeat and self._launch(repeat, Agreement.post, tensors, self._sum)):
+        if not (repeat and self._launch(repeat, Agreement.post, repeat.template.gloo.allreduce, tensors, self._sum)):
             return None
         torch_internals.after_backward(self._before_ddp_waits)
         return tensors, self._work.boxed()
@@ -109,9 +109,9 @@ class Repeats:
         except RuntimeError:  # DDP's own wait raises it
             return
 
-    def make(self, repeat: Repeat, tensor: torch.Tensor, options: dist.AllreduceOptions | None = None) -> bool:
-        """Make the call and wait for it. False if it is left to the recorder."""
-        is_made = self._is_free() and self._launch(repeat, Agreement.post_without_lock, [tensor], options or self._sum)
+    def make(self, repeat: Repeat, begin: Callable, *args: Any) -> bool:
+        """Make the call with a method of gloo's, and wait for it. False if it is left to the recorder."""
+        is_made = self._is_free() and self._launch(repeat, Agreement.post_without_lock, begin, *args)
         if is_made:
             self._finish()
         return is_made
@@ -119,7 +119,7 @@ class Repeats:
     def _is_free(self) -> bool:
         return not self._work and threading.get_ident() == self._main
 
-    def _launch(self, repeat: Repeat, post: Callable, tensors: list[torch.Tensor], options: Any) -> bool:
+    def _launch(self, repeat: Repeat, post: Callable, begin: Callable, *args: Any) -> bool:
         """False if the call differs from another rank's, or its group is from before this recorder."""
         template, _, row = repeat
         started = start, queued, cpu = self._clocks.read()
@@ -134,7 +134,7 @@ class Repeats:
                 *row, seq, template.terms, start, _NAN, _NAN, queued, _NAN, _NAN, cpu, _NAN, _NAN
             )
             self._latest = repeat, seq, index, started
-            self._work = template.gloo.allreduce(tensors, options)
+            self._work = begin(*args)
         return True
 
     def _finish(self, blocked: tuple[float, float, float] | None = None) -> None:

@@ -17,7 +17,7 @@ ship_by_value(__name__)
 TASK = labkit.tasks.digits()
 
 
-@pytest.mark.parametrize("strategy", ["allreduce", "ddp"])
+@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "queue"])
 def test_the_record_is_that_of_a_run_that_takes_no_short_cut(strategy):
     quick, full = (labkit.train(strategy, TASK, epochs=1, repeatable=whole, progress=False) for whole in (False, True))
     columns = ["rank", "op", "dtype", "size", "bytes", "reduce_op", "origin", "lineno"]
