@@ -31,7 +31,7 @@ _TORCHRUN = {
     "log-line-prefix-template": ("", _LABELLED),
     "print-completion": ("", "it prints a shell's completions for torchrun."),
     **dict.fromkeys(
-        ["monitor-interval", "event-log-handler", "numa-binding", "signals-to-handle"],
+        ["monitor-interval", "event-log-handler", "numa-binding", "signals-to-handle", "exit-barrier-timeout"],
         ("", "it is a setting of torchrun's agent, and there is none."),
     ),
 }
