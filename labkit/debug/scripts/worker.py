@@ -10,6 +10,7 @@
 import contextlib
 import gc
 import multiprocessing.spawn
+import multiprocessing.util
 import os
 import pickle
 import sys
@@ -150,6 +151,8 @@ def _bootstrap(bootstrap: Callable, process: Any, *args: Any, **kwargs: Any) -> 
 
     process.run = run_and_report
     code = bootstrap(process, *args, **kwargs)  # which also waits for the worker's threads and queues
+    if not multiprocessing.util.is_exiting():  # Python 3.13 leaves the queues to an exit handler
+        exiting.run_exit_handlers()
     _report(ended_by)
     return code
 

@@ -237,11 +237,11 @@ def test_fsdp_modules_of_one_size_that_differ_by_rank():
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        class Experts(nn.ModuleList):
+        class Experts(nn.Sequential):
             def forward(self, x):
                 return self[dist.get_rank()](x)
 
-        model, mesh = Experts([nn.Linear(4, 4), nn.Linear(4, 4)]), init_device_mesh("cpu", (2,))
+        model, mesh = Experts(nn.Linear(4, 4), nn.Linear(4, 4)), init_device_mesh("cpu", (2,))
         for part in (*model, model):
             fully_shard(part, mesh=mesh)
         model(torch.ones(4))
