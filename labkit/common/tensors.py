@@ -16,10 +16,12 @@ _SAMPLE = 4096  # elements of each tensor, in a fingerprint that is not exact
 
 def _parts(value: Any) -> Mapping | None:
     """What a container holds, by key, index or field. None for anything else."""
+    if isinstance(value, torch.Tensor):
+        return None
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None

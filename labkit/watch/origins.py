@@ -4,6 +4,7 @@ import dis
 import functools
 import itertools
 import linecache
+import operator
 import sys
 import threading
 from dataclasses import dataclass
@@ -67,18 +68,19 @@ class Caller:
 
 outermost: FrameType | None = None  # the frame of labkit's that called the work; those beyond it say nothing
 _address = object.__hash__  # as good as id(), which would call every audit hook
+_code_of = operator.attrgetter("f_code")
+_instruction_of = operator.attrgetter("f_lasti")
 _callers: dict[tuple[int, ...], Caller] = {}
 
 
 def identify(frame: FrameType | None) -> tuple[Caller, list[FrameType]]:
     """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
     frames = []
-    instructions: list[int] = []
-    while frame is not None and frame is not outermost:  # not `walk`, since this runs at every call
+    last = outermost
+    while frame and frame is not last:  # not `walk`, since this runs at every call
         frames.append(frame)
-        instructions += _address(frame.f_code), frame.f_lasti
         frame = frame.f_back
-    key = tuple(instructions)
+    key = *map(_address, map(_code_of, frames)), *map(_instruction_of, frames)
     caller = _callers.get(key)
     if caller is None and _works_for_main_thread(frames):
         return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), []

@@ -70,6 +70,9 @@ class Check:
     def before_examined_step(self, optimizer: Any, step: Step) -> None:
         """Before an optimizer's first few steps, and then before one in 32."""
 
+    def after_examined_step(self, step: Step) -> None:
+        """After those, and after every step by hand."""
+
     def on_step(self, step: Step) -> None:
         """After every step, of an optimizer or by hand."""
 

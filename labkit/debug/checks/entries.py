@@ -80,28 +80,35 @@ class Entry:
         """Whether it may have been written since its last step. Off the CPU, a write through .data leaves no sign."""
         return self._read(tensor) != self.trained or not tensor.is_cpu
 
-    def before_backward(self, tensor: torch.Tensor, steps: int) -> None:
+    def before_backward(self, steps: int) -> None:
+        tensor = self.tensor()
+        if tensor is None:
+            return
         gradient = tensor.grad
-        if gradient is None or (steps != self._steps_when_reached and not sample(gradient).strip(b"\0")):
+        if gradient is None:
             self.summed = self.applied = 0
-        stamp = None if gradient is None else _stamp(gradient)
+            self._stamp = None
+            return
+        if steps != self._steps_when_reached and not sample(gradient).strip(b"\0"):
+            self.summed = self.applied = 0
+        stamp = _stamp(gradient)
         if stamp != self._stamp:
             self._stamp = stamp
             self.applied = 0
 
-    def after_backward(self, tensor: torch.Tensor, steps: int) -> bool:
+    def after_backward(self, steps: int) -> bool:
         """Whether the pass wrote its .grad."""
-        stamp = _stamp(tensor.grad)
+        stamp = _stamp(getattr(self.tensor(), "grad", None))
         if not stamp or stamp == self._stamp:
             return False
         self._stamp = stamp
-        self.reach(tensor, steps)
+        self.reach(steps)
         return True
 
-    def reach(self, tensor: torch.Tensor, steps: int) -> None:
+    def reach(self, steps: int) -> None:
         if not (self.gradients or self.steps):
-            self.reread(tensor)
-            self.first = checksum(tensor)
+            self.reread(self.tensor())
+            self.first = checksum(self.tensor())
             self.backward_place = self.step_place = users_place()
             self.steps_before = steps
         self.gradients += 1
@@ -109,22 +116,21 @@ class Entry:
         self.is_fresh = True
         self._steps_when_reached = steps
 
-    def before_step(self, gradient: torch.Tensor | None, place: Place) -> None:
-        """The gradient is about to be applied, though perhaps to another parameter that it was handed to."""
+    def before_step(self, gradient: torch.Tensor | None, place: Place) -> bool:
+        """Whether there is a gradient to apply, which may be one that another parameter has handed over."""
         stamp = _stamp(gradient)
-        if gradient is None or (self.is_fresh and stamp == self._stamp):
-            self.has_gradient = gradient is not None
-        else:  # somebody has written it since the backward pass, perhaps to zero it
-            values = sample(gradient)
-            self.has_gradient = not values or any(values) or bool(plain(gradient).any())
-        if self.has_gradient:
-            self.applied += 1
-            self.step_place = place
-            self._stamp = stamp
+        if gradient is None or not ((self.is_fresh and stamp == self._stamp) or _is_nonzero(gradient)):
+            self.has_gradient = False
+            return False
+        self.has_gradient = True
+        self.applied += 1
+        self.step_place = place
+        self._stamp = stamp
+        return True
 
-    def after_step(self, tensor: torch.Tensor, has_rate: bool) -> bool:
+    def after_step(self, has_rate: bool) -> bool:
         """Whether the step changed it. Where its sample cannot tell, a gradient and a learning rate are taken to."""
-        old = self.state[0]
+        tensor, old = self.tensor(), self.state[0]
         self.trained = self.state = self._read(tensor)
         if self.state[0] != old and not self.memory:
             is_changed = self.has_gradient or tensor.grad is not None
@@ -157,6 +163,11 @@ class Entry:
         may_be_nan = self.steps and values and dtype.is_floating_point
         is_nan = may_be_nan and torch.frombuffer(bytearray(values), dtype=dtype).isnan().any()
         return dict(row, trained=zlib.crc32(self.trained[0]), last=zlib.crc32(values), is_nan=bool(is_nan), **more)
+
+
+def _is_nonzero(gradient: torch.Tensor) -> bool:
+    values = sample(gradient)
+    return not values or any(values) or bool(plain(gradient).any())
 
 
 def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:

@@ -7,6 +7,7 @@
 """
 
 import collections
+import itertools
 import multiprocessing.process
 import os
 import time
@@ -133,14 +134,14 @@ class Ledger:
     @before(*BACKWARD)
     def _before_backward(self, *args: Any, **kwargs: Any) -> None:
         if backward_pass() == -1:  # a reentrant checkpoint runs one inside another
-            live = self.models.live()
-            for entry, _ in live:
+            entries = list(self.models.by_address.values())
+            for entry in entries:
                 if entry.is_fresh and not entry.optimizer_steps:
                     self._count_step_by_hand()
                     break
             self.passes += 1
-            for entry, tensor in live:
-                entry.before_backward(tensor, self.steps)
+            for entry in entries:
+                entry.before_backward(self.steps)
 
     @after(*BACKWARD)
     def _after_backward(self, gradients: Any, losses: Any, *args: Any, accumulate_grad: bool, **kwargs: Any) -> None:
@@ -148,14 +149,14 @@ class Ledger:
             return
         # Not before the pass, when FSDP has put other tensors in the model. A change that went unheard shows in time.
         self.scan(again=self.passes.bit_count() == 1)
-        # What torch.autograd.grad computes is returned, and never stored.
-        returned = () if accumulate_grad else {id(own) for own, found in zip(args[3], gradients) if found is not None}
-        self.reached_all = True
-        for entry, tensor in self.models.live():
-            self.reached_all &= entry.after_backward(tensor, self.steps)
-            if returned and id(tensor) in returned:
-                entry.reach(tensor, self.steps)
-                entry.summed = 0
+        steps = self.steps
+        self.reached_all = all([entry.after_backward(steps) for entry in list(self.models.by_address.values())])
+        if not accumulate_grad:  # what torch.autograd.grad computes is returned, and never stored
+            returned = {id(own) for own, found in zip(args[3], gradients) if found is not None}
+            for entry, tensor in self.models.live():
+                if id(tensor) in returned:
+                    entry.reach(steps)
+                    entry.summed = 0
         self._tell("on_backward", losses)
 
     @before(nn.Module, "load_state_dict")
@@ -195,13 +196,12 @@ class Ledger:
             rate = group.get("lr")
             has_rate = isinstance(rate, torch.Tensor) or rate != 0  # reading a tensor would wait for its GPU
             for tensor in group["params"]:
-                entry, gradient = self.models.entry(tensor), tensor.grad
+                entry = self.models.entry(tensor)
                 step.entries[entry] = has_rate
                 if is_in_backward:
-                    entry.after_backward(tensor, self.steps)
-                entry.before_step(gradient, step.place)
-                if entry.has_gradient and not entry.is_fresh:
-                    handed_over.add(id(gradient))
+                    entry.after_backward(self.steps)
+                if entry.before_step(tensor.grad, step.place) and not entry.is_fresh:
+                    handed_over.add(id(tensor.grad))
         for entry, tensor in self.models.live() if handed_over else ():
             if entry.is_fresh and id(tensor.grad) in handed_over:
                 entry.before_step(tensor.grad, step.place)
@@ -213,7 +213,7 @@ class Ledger:
         if step.passes != self.passes:  # its closure has run backward
             step.follows_backward = True
             self._read_gradients(optimizer, step)
-        step.changed = any([entry.after_step(entry.tensor(), has_rate) for entry, has_rate in step.entries.items()])
+        step.changed = any(list(itertools.starmap(Entry.after_step, step.entries.items())))
         if not step.number:
             self._add_sharded(parameters_of(optimizer), step.place)
         self._end_step(step)
@@ -223,6 +223,8 @@ class Ledger:
         self.steps += 1
         self.step = step
         self._tell("on_step", step)
+        if step.is_examined:
+            self._tell("after_examined_step", step)
 
     # Replicas
 

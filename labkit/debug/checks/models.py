@@ -32,7 +32,7 @@ class Models:
         self.by_size: dict[int, list[Entry]] = {}
         self.gone: collections.deque[Entry] = collections.deque(maxlen=_MOST_GONE)
         self.held: dict[Any, tuple[Any, int]] = {}
-        self._entries: dict[int, Entry] = {}  # by the tensor's address, oldest first
+        self.by_address: dict[int, Entry] = {}  # oldest first; some of the tensors may be gone
 
     def add(self, module: nn.Module) -> None:
         """It is looked at later, when it has its parameters."""
@@ -41,24 +41,24 @@ class Models:
             _new_modules[:] = [module for module in _new_modules if module() is not None]
 
     def live(self) -> list[tuple[Entry, torch.Tensor]]:
-        entries = list(self._entries.values())
+        entries = list(self.by_address.values())
         return [(entry, tensor) for entry in entries if (tensor := entry.tensor()) is not None]
 
     def entry(self, tensor: torch.Tensor) -> Entry:
         key = object.__hash__(tensor)  # as good as id(), which would call every audit hook
-        entry = self._entries.get(key)
+        entry = self.by_address.get(key)
         if entry is None or entry.tensor() is not tensor:
             self._retire(key)
-            entry = self._entries[key] = Entry(tensor)
+            entry = self.by_address[key] = Entry(tensor)
         return entry
 
     def _retire(self, key: int) -> None:
-        entry = self._entries.pop(key, None)
+        entry = self.by_address.pop(key, None)
         if entry and (entry.gradients or entry.optimizer_steps or entry.memory):
             self.gone.append(entry)
 
     def entries(self) -> list[Entry]:
-        return sorted([*self.gone, *self._entries.values()], key=lambda entry: entry.number)
+        return sorted([*self.gone, *self.by_address.values()], key=lambda entry: entry.number)
 
     def roots(self) -> dict[int, nn.Module]:
         """By number: the modules with parameters that are no part of a larger one."""
@@ -95,7 +95,7 @@ class Models:
             entry.outline = hash((outlines[at], outlines.count(outlines[at])))
             entry.twin = outlines[:at].count(outlines[at])
         self.by_size = {}
-        for key, entry in list(self._entries.items()):
+        for key, entry in list(self.by_address.items()):
             tensor = entry.tensor()
             if tensor is None:
                 self._retire(key)

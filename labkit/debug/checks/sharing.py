@@ -100,9 +100,7 @@ class Sharing(Check):
     def before_examined_step(self, optimizer: Optimizer, step: Step) -> None:
         self._note_shared_state(optimizer)
 
-    def on_step(self, step: Step) -> None:
-        if not step.is_examined:
-            return
+    def after_examined_step(self, step: Step) -> None:
         self._note_private_state()
         for entry in step.entries:
             if entry.memory and (replica := self.ledger.replica_of(entry)):
