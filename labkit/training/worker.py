@@ -168,8 +168,8 @@ class Worker:
             return
         recorder.checks.rest()
         if not hooks.before_call:
-            self._until_it_returns.enter_context(timed.shorten_all_reduce(recorder))
-            self._until_it_returns.enter_context(timed.shorten_barrier(recorder))
+            for patch in timed.shorten_calls(recorder):
+                self._until_it_returns.enter_context(patch)
             for wrapper in self._wrappers:
                 timed.shorten_ddp(recorder, wrapper)
 

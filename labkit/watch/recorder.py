@@ -105,6 +105,7 @@ class Recorder:
         on_store: Callable,
     ) -> None:
         self.rank = rank
+        self.main_thread = threading.get_ident()
         self.ring = ring
         self.agreement = agreement
         self.clocks = Clocks()
@@ -121,7 +122,6 @@ class Recorder:
         self.repeats = Repeats(self)
         self._on_mismatch = on_mismatch
         self._on_store = on_store
-        self._main = threading.get_ident()
         self._templates: dict[Hashable, Template] = {}
         self._any_source: set[tuple[Group, int]] = set()
 
@@ -154,7 +154,7 @@ class Recorder:
         thread = threading.get_ident()
         known = self.groups.lookup(invocation.group)
         caller, last_frames = origins.identify(innermost)
-        if thread == self._main:
+        if thread == self.main_thread:
             self.last_frames = last_frames
 
         key = repeat_key(invocation, caller)
@@ -166,7 +166,6 @@ class Recorder:
             template = make_template(self.rank, invocation, payload, caller, known)
             if key and len(self._templates) < _MOST_TEMPLATES:
                 self._templates[key] = template
-        self.last_template = template
         if template.is_bucket and key:
             invocation.buffers[0][0].labkit_template = template  # DDP sends that very tensor in every pass
         is_examined = self.checks.examines(template.sample)
@@ -175,8 +174,9 @@ class Recorder:
 
         call = Call(self.rank, template.signature, template.peer, template.tag, template.size, template.nbytes)
         call.start, call.cpu_start = start, cpu
-        if thread == self._main:
+        if thread == self.main_thread:
             call.queued_start = queued
+            self.last_template = template
         if invocation.operator == "monitored_barrier_":
             limit = timedelta(milliseconds=invocation.options["timeout"])
             with self._blocking(call, self._terms(call, template, payload), is_judged=limit > _REAL_TIMEOUT):
@@ -284,6 +284,8 @@ class Recorder:
 
     def on_wait(self, wait: Callable, awaited: Any, *args: Any, **kwargs: Any) -> Any:
         """`awaited` is a handle, a future, or the results of functional collectives."""
+        if type(awaited) is dist.Work and awaited in self.repeats.under_way:
+            return self.repeats.finish_later(awaited)
         limit = args[0] if args else kwargs.get("timeout")
         is_judged = not (isinstance(limit, timedelta) and timedelta(0) < limit <= _REAL_TIMEOUT)
         calls = self.waits.claim(awaited)
@@ -317,7 +319,7 @@ class Recorder:
             self._on_store(store)
         self._templates.clear()
         self.repeats.forget()
-        if threading.get_ident() == self._main:
+        if threading.get_ident() == self.main_thread:
             _, self.last_frames = origins.identify(sys._getframe(1))
         group = self.groups.announce(self.rank, name, members, own_place)
         port = self.port

@@ -140,8 +140,8 @@ def _note_waits(status: Status, frames: dict[int, FrameType], main: int) -> None
     recorder = current_recorder()
     entering = dict(recorder.entering) if recorder else {}
     waiting = {thread: [call] for thread, call in entering.items()} | (recorder.waits.by_thread if recorder else {})
-    if recorder and recorder.repeats.is_waiting:
-        waiting[main] = recorder.repeats.open()
+    if recorder and (awaited := recorder.repeats.awaited()):
+        waiting[main] = awaited
     collectives = [call for call in status.open if call.op not in POINT_TO_POINT]
     helpers = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm")}
     status.spins = bool(entering)

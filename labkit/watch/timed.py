@@ -1,8 +1,8 @@
-"""While a loop is being timed, its commonest calls go straight to gloo, by the short cut of repeats.py.
+"""While a loop is being timed, the calls that it repeats go straight to gloo, by the short cut of repeats.py.
 
-    dist.all_reduce, dist.barrier --> torch's Python --> the dispatcher --> the recorder --> gloo     at first
-    dist.all_reduce, dist.barrier --> Repeats.make ----------------------------------------> gloo     from then on
-    DDP's only bucket --> a comm hook --> Repeats.make ------------------------------------> gloo
+    dist.all_reduce, ... --> torch's Python --> the dispatcher --> the recorder --> gloo     the first time at a line
+    dist.all_reduce, ... --> Repeats ---------------------------------------------> gloo     from then on
+    DDP's only bucket --> a comm hook --> Repeats --------------------------------> gloo
 
 Any kernel in Python costs a small step a tenth of its time. What is passed over here costs about as much as the short
 cut does, so the loop takes about as long as it would unwatched. No profiler or mode sees these calls, so only `train`
@@ -11,7 +11,8 @@ does this.
 
 import functools
 import sys
-from types import FrameType
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,74 +21,97 @@ from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from labkit.common import patches
+from labkit.common.frames import is_users
 from labkit.common.torch_internals import never_compiled
 from labkit.watch import torch_internals
+from labkit.watch.agreement import Agreement
 from labkit.watch.recorder import Recorder
 from labkit.watch.repeats import MOST_REPEATS
+from labkit.watch.templates import Template
 
+# The functions that have a short cut, and how many tensors each takes. torch 2.13 renamed the last two.
+_TENSORS = {"barrier": 0, "all_reduce": 1, "broadcast": 1, "all_gather_single": 2, "reduce_scatter_single": 2}
+_TENSORS |= {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
 _address = object.__hash__  # as good as id(), which would call every audit hook
 
 
-class _Lines(dict[tuple, tuple]):
-    """For each line that has made a call: its Repeat, gloo's method and options, and what the key has addresses of."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def learn(self, key: tuple, frame: FrameType, method: str, options: Any, op: Any = None) -> None:
-        """From the call that has just gone the long way, if the frame's line is the one that the record has for it."""
-        template, self._recorder.last_template = self._recorder.last_template, None
-        is_this_line = template and template.signature.place[:2] == (frame.f_code.co_filename, frame.f_lineno)
-        if template and template.gloo and is_this_line and len(self) < MOST_REPEATS:
-            repeat = self._recorder.repeats.from_here(template)
-            self[key] = repeat, getattr(template.gloo, method), options, (frame.f_code, op)
+def shorten_calls(recorder: Recorder) -> list[patches.Patch]:
+    """Until the patches are undone."""
+    names = [name for name in _TENSORS if hasattr(dist, name)]
+    return [patches.replace(dist, name, functools.partial(_shortened, recorder, _TENSORS[name])) for name in names]
 
 
-def shorten_all_reduce(recorder: Recorder) -> patches.Patch:
-    """Until it is undone. A call that names its group or is asynchronous goes the long way."""
-    lines = _Lines(recorder)
-    all_reduce = dist.all_reduce
-
-    def hook(tensor: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or args or kwargs or type(tensor) is not torch.Tensor or recorder.groups.left:
-            return all_reduce(tensor, op, *args, **kwargs)
-        frame = sys._getframe(1)
-        kind = tensor.dtype, tensor.numel(), tensor.is_cpu, tensor.is_sparse, tensor.requires_grad
-        key = _address(frame.f_code), frame.f_lasti, _address(op), kind
-        if key in lines:
-            repeat, begin, options, _ = lines[key]
-            if recorder.repeats.make(repeat, begin, [tensor], options):
-                return None
-        all_reduce(tensor, op)
-        if tensor.is_cpu and not (tensor.is_sparse or tensor.requires_grad or tensor.is_complex()):
-            options = dist.AllreduceOptions()
-            options.reduceOp = op
-            lines.learn(key, frame, "allreduce", options, op)
-        return None
-
-    return patches.replace(dist, "all_reduce", lambda _: functools.wraps(all_reduce)(never_compiled(hook)))
-
-
-def shorten_barrier(recorder: Recorder) -> patches.Patch:
-    lines = _Lines(recorder)
-    barrier = dist.barrier
+def _shortened(recorder: Recorder, tensor_count: int, original: Callable) -> Callable:
+    known: dict[tuple, tuple] = {}  # by the line and the arguments: a Repeat, and what begins it
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or args or kwargs or recorder.groups.left:
-            return barrier(*args, **kwargs)
+        if is_compiling() or recorder.groups.left or threading.get_ident() != recorder.main_thread:
+            return original(*args, **kwargs)
         frame = sys._getframe(1)
-        key = _address(frame.f_code), frame.f_lasti
-        if not (key in lines and recorder.repeats.make(*lines[key][:3])):
-            barrier()
-            lines.learn(key, frame, "barrier", dist.BarrierOptions())
-        return None
+        code = frame.f_code
+        while not is_users(code.co_filename) and frame.f_back:
+            frame = frame.f_back
+            code = frame.f_code
+        parts = [_address(code), frame.f_lasti, *kwargs]
+        tensors, others = [], []
+        for value in *args, *kwargs.values():
+            if type(value) is torch.Tensor:
+                tensors.append(value)
+                parts += value.dtype, value.numel(), value.is_cpu, value.is_sparse, value.requires_grad
+            else:
+                others.append(value)
+                parts.append(_address(value))
+        key = tuple(parts)
+        if key in known:
+            repeat, begin, _ = known[key]
+            work = recorder.repeats.launch(repeat, Agreement.post_without_lock, begin, *tensors)
+            if work and repeat.template.is_handle:
+                return work
+            if work:
+                recorder.repeats.finish(work)
+                return None
 
-    return patches.replace(dist, "barrier", lambda _: functools.wraps(barrier)(never_compiled(hook)))
+        recorder.last_template = None
+        result = original(*args, **kwargs)
+        template = recorder.last_template
+        if template and len(tensors) == tensor_count and len(known) < MOST_REPEATS and _is_plain(template, tensors):
+            held = code, others  # so that nothing else gets their addresses
+            known[key] = recorder.repeats.from_here(template), _beginning(template), held
+        return result
+
+    return functools.wraps(original)(never_compiled(hook))
+
+
+def _is_plain(template: Template, tensors: list[torch.Tensor]) -> bool:
+    """Whether gloo got the tensors just as they were given, and the wait for it follows at once."""
+    signature = template.signature
+    if not template.gloo or any(tensor.requires_grad or not tensor.is_cpu for tensor in tensors):
+        return False
+    if any((str(own.dtype), own.numel()) != (f"torch.{signature.dtype}", template.size) for own in tensors[-1:]):
+        return False
+    return not template.is_handle or signature.origin == "distributed optimizer"
+
+
+def _beginning(template: Template) -> Callable[..., dist.Work]:
+    """gloo's own method for the call, as a function of the tensors."""
+    signature = template.signature
+    method, options = torch_internals.method_of(template.gloo, signature.op)
+    if signature.reduce_op:
+        options.reduceOp = getattr(dist.ReduceOp, signature.reduce_op)
+    if signature.op == "broadcast":
+        options.rootRank = signature.group.members.index(template.peer)
+    if signature.op in ("all_reduce", "broadcast"):
+        return lambda tensor: method([tensor], options)
+    return lambda *tensors: method(*tensors, options)
 
 
 def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
     """For good, if the wrapper has one bucket, and nothing but the plain mean to compute."""
     group = wrapper.process_group
+    gloo = torch_internals.gloo_of(group)
+    if not (gloo and torch_internals.has_one_plain_bucket(wrapper)):
+        return
+    allreduce = gloo.allreduce
     share = torch.tensor(1 / group.size(), dtype=torch.float64, device="cpu")
     options = dist.AllreduceOptions()
     done: dict[torch.Tensor, torch.futures.Future] = {}  # for the bucket, which is made anew once
@@ -95,12 +119,13 @@ def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
     def average(_: None, bucket: dist.GradBucket) -> torch.futures.Future:
         tensor = bucket.buffer().mul_(share)
         repeat = recorder.repeats.only_bucket(tensor)
-        if not (repeat and recorder.repeats.make(repeat, repeat.template.gloo.allreduce, [tensor], options)):
+        work = repeat and recorder.repeats.launch(repeat, Agreement.post_without_lock, allreduce, [tensor], options)
+        if not work:
             return group.allreduce([tensor]).get_future().then(lambda future: future.value()[0])
+        recorder.repeats.finish(work)
         if tensor not in done:
             done[tensor] = torch.futures.Future()
             done[tensor].set_result(tensor)
         return done[tensor]
 
-    if torch_internals.gloo_of(group) and torch_internals.has_one_plain_bucket(wrapper):
-        torch_internals.give_comm_hook(wrapper, never_compiled(average))
+    torch_internals.give_comm_hook(wrapper, never_compiled(average))

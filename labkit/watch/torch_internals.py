@@ -69,6 +69,18 @@ def gloo_of(group: dist.ProcessGroup) -> Any:
     return backend if backend.name() == "gloo" else None
 
 
+def method_of(gloo: Any, op: str) -> tuple[Callable, Any]:
+    """The backend's own method for one of the calls of training, and fresh options for it."""
+    method, options = {
+        "barrier": ("barrier", "BarrierOptions"),
+        "all_reduce": ("allreduce", "AllreduceOptions"),
+        "broadcast": ("broadcast", "BroadcastOptions"),
+        "all_gather_into_tensor": ("_allgather_base", "AllgatherOptions"),
+        "reduce_scatter_tensor": ("_reduce_scatter_base", "ReduceScatterOptions"),
+    }[op]
+    return getattr(gloo, method), getattr(torch._C._distributed_c10d, options)()
+
+
 def has_one_plain_bucket(wrapper: Any) -> bool:
     """Whether DDP sends all its gradients in one dense CPU tensor, in each pass, and nothing else."""
     if wrapper.find_unused_parameters or wrapper.static_graph or wrapper._join_config.enable:

@@ -1,4 +1,4 @@
-"""Repeated all_reduces take a short cut, which must lose nothing."""
+"""Repeated calls take a short cut, which must lose nothing."""
 
 import threading
 import time
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from helpers import diagnose, ship_by_value
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import labkit
@@ -17,18 +18,18 @@ ship_by_value(__name__)
 TASK = labkit.tasks.digits()
 
 
-@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "queue"])
+@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "queue", "zero", "fsdp"])
 def test_the_record_is_that_of_a_run_that_takes_no_short_cut(strategy):
     quick, full = (labkit.train(strategy, TASK, epochs=1, repeatable=whole, progress=False) for whole in (False, True))
-    columns = ["rank", "op", "dtype", "size", "bytes", "reduce_op", "origin", "lineno"]
-    rows = [run.calls.sort_values(["rank", "seq"])[columns].to_numpy().tolist() for run in (quick, full)]
+    columns = ["rank", "op", "dtype", "size", "bytes", "reduce_op", "origin", "lineno", "root"]
+    rows = [run.calls.sort_values(["rank", "seq"])[columns].to_csv(index=False) for run in (quick, full)]
     assert rows[0] == rows[1] and quick.bytes == full.bytes
     assert (quick.calls["end"] > quick.calls["start"]).all()
     assert all(map(torch.equal, quick.model.parameters(), full.model.parameters()))
 
 
 def signal_once_waiting(turn):
-    while not current_recorder().repeats.is_waiting:
+    while not current_recorder().repeats.awaited():
         time.sleep(0.001)
     turn += 1
 
@@ -58,7 +59,7 @@ def test_a_late_mistake_is_still_diagnosed_at_its_line(how):
     assert finding.sites[0].source == "dist.all_reduce(tensor)"
 
 
-@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "zero"])
+@pytest.mark.parametrize("strategy", ["allreduce", "ddp", "zero", "fsdp"])
 def test_three_ranks_get_the_very_weights_of_an_unwatched_run(strategy):
     runs = [labkit.train(strategy, TASK, ranks=3, epochs=1, watch=watch, progress=False) for watch in (True, False)]
     assert all(map(torch.equal, *(run.model.parameters() for run in runs)))
@@ -127,3 +128,46 @@ def test_wrappers_that_share_a_pass_or_have_a_hook_train_as_they_do_unwatched(ow
     watched, unwatched = (labkit.train(two_wrappers, TASK, watch=watch, **options) for watch in (True, False))
     assert all(map(torch.equal, watched.model.parameters(), unwatched.model.parameters()))
     assert (watched.calls["op"] == "all_reduce").sum() == 2 * 2 * len(watched.updates.query("rank == 0"))
+
+
+def zero_skips_a_late_step(job):
+    optimizer = ZeroRedundancyOptimizer(job.model.parameters(), torch.optim.SGD, lr=0.1)
+    for x, y in job.batches:
+        job.loss(job.model(x), y).backward()
+        if job.step == 15 and job.rank == 1:
+            dist.recv(torch.ones(1), 0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_late_hang_in_zeros_broadcasts_names_the_call():
+    with pytest.raises(labkit.WorldError) as caught:
+        labkit.train(zero_skips_a_late_step, TASK, epochs=1, progress=False, timeout=120)
+    site = caught.value.finding.sites[0]
+    assert caught.value.finding.kind == "deadlock"
+    assert site.source == "optimizer.step()" and "broadcast" in site.doing
+
+
+def calls_that_vary(job):
+    """One line, with other roots, operations and kinds of tensor, and with its arguments in another order."""
+    results = []
+    for x, y in job.batches:
+        job.loss(job.model(x), y)
+        for dtype in torch.float32, torch.complex64, torch.int64:
+            tensor = torch.full((2,), job.step + job.rank, dtype=dtype)
+            dist.broadcast(tensor, job.step % 2)
+            results.append(tensor)
+        for op in dist.ReduceOp.MAX, dist.ReduceOp.SUM:
+            part, whole = torch.full((2,), float(job.rank + job.step)), torch.empty(4)
+            dist.all_gather_into_tensor(input_tensor=part, output_tensor=whole)
+            dist.reduce_scatter_tensor(part, whole + job.rank, op)
+            dist.all_reduce(whole, op=op, async_op=True).wait()
+            results += part, whole
+    return [result.tolist() for result in results]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_calls_that_vary_at_one_line_give_what_they_give_unwatched():
+    runs = [labkit.train(calls_that_vary, TASK, epochs=1, watch=watch, progress=False) for watch in (True, False)]
+    assert runs[0].values == runs[1].values
+    assert runs[0].calls.query("rank == 0 and op == 'broadcast'")["root"].tolist()[::3] == [1, 0] * 11 + [1]

@@ -31,8 +31,6 @@ def stream(seed, n=6):
         yield x, x.flip(1).sin()
 
 
-
-
 def swap(x):
     return all_to_all_single(torch.empty_like(x), x)
 
