@@ -138,7 +138,7 @@ class Drift(Check):
                 "checksums": replicas.checksums(tensors),
                 "first": own.first,
                 "nan": [name for name, tensor in tensors.items() if plain(tensor).isnan().any()],
-                "steps": own.steps,
+                "steps": 0 if self.ledger.is_resting else own.steps,  # it has counted only the first few
                 "history": list(history.items()),
                 "lines": list(own.lines.items()),
                 "edited": self._edited(replica) if may_be_export else [],

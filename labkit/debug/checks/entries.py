@@ -35,7 +35,7 @@ class Entry:
         """Count from nothing, as each piece of work does."""
         self.gradients = 0  # backward passes that reached it
         self.steps = 0  # that changed it, by an optimizer or by hand
-        self.optimizer_steps = 0  # of the optimizers that hold it, whatever they did
+        self.has_optimizer = False  # whether one that holds it has begun a step
         self.summed = 0  # how many steps' gradients are added up in its .grad
         self.applied = 0  # how many steps have applied that same .grad
         self.is_fresh = False  # whether a backward pass has reached it since its last step
@@ -138,14 +138,13 @@ class Entry:
             may_be_unseen = bool(self.memory) or len(old) < self.nbytes
             is_changed = may_be_unseen and self.has_gradient and has_rate
         self.steps += is_changed
-        self.optimizer_steps += 1
         self.was_reached = self.is_fresh
         self.is_fresh = False
         return is_changed
 
     def is_stepped_by_hand(self, tensor: torch.Tensor) -> bool:
         """Count a step if it has had a gradient and then been written, with no optimizer."""
-        if self.optimizer_steps or not (self.is_fresh and self.reread(tensor)):
+        if self.has_optimizer or not (self.is_fresh and self.reread(tensor)):
             return False
         self.steps += 1
         self.is_fresh = False
@@ -156,7 +155,7 @@ class Entry:
         self.reread(tensor)
 
     def row(self, **more: Any) -> dict[str, Any]:
-        names = "gradients steps optimizer_steps summed applied memory shares_gradient is_trainable is_sharded first"
+        names = "gradients steps has_optimizer summed applied memory shares_gradient is_trainable is_sharded first"
         row = {name: getattr(self, name) for name in names.split()}
         row |= {"backward": self.backward_place[:2], "step": self.step_place[:2]}
         values, _, dtype = self.state

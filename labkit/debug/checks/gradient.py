@@ -139,8 +139,8 @@ class Gradient(Check):
     def _verdicts(self) -> Iterator[tuple]:
         """What a later step could have cleared is judged only when the notes are taken."""
         entries = self.ledger.models.entries()
-        starved = {entry for entry in entries if entry.optimizer_steps and entry.is_trainable and not entry.gradients}
-        wasted = {entry for entry in entries if entry.gradients and not (entry.steps or entry.optimizer_steps)}
+        starved = {entry for entry in entries if entry.has_optimizer and entry.is_trainable and not entry.gradients}
+        wasted = {entry for entry in entries if entry.gradients and not (entry.steps or entry.has_optimizer)}
         if piled := [entry for entry in entries if min(entry.summed, entry.applied) > PILED_UP]:
             yield "piled", "stepped with them", piled, piled[0].step_place
         is_explained = False

@@ -111,9 +111,12 @@ class Ledger:
         self.scan(again=True)
 
     @after(Optimizer, "add_param_group")
-    def _name_parameters(self, *args: Any, **kwargs: Any) -> None:
-        """Those that an optimizer is given may be replaced before its first step."""
+    def _add_parameters(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        """Those that an optimizer is given may be in no module, or be replaced before its first step."""
         self.scan()
+        for tensor in parameters_of(optimizer):
+            if not nn.parameter.is_lazy(tensor):
+                self.models.entry(tensor)
 
     @before(torch.utils, "swap_tensors")
     def _allow_swap(self, *tensors: torch.Tensor) -> None:
@@ -136,7 +139,7 @@ class Ledger:
         if backward_pass() == -1:  # a reentrant checkpoint runs one inside another
             entries = list(self.models.by_address.values())
             for entry in entries:
-                if entry.is_fresh and not entry.optimizer_steps:
+                if entry.is_fresh and not entry.has_optimizer:
                     self._count_step_by_hand()
                     break
             self.passes += 1
@@ -197,6 +200,7 @@ class Ledger:
             has_rate = isinstance(rate, torch.Tensor) or rate != 0  # reading a tensor would wait for its GPU
             for tensor in group["params"]:
                 entry = self.models.entry(tensor)
+                entry.has_optimizer = True
                 step.entries[entry] = has_rate
                 if is_in_backward:
                     entry.after_backward(self.steps)

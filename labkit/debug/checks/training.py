@@ -48,13 +48,13 @@ def facts(evidence: Evidence) -> Iterator[str]:
     yield from state(
         "in {who}, the gradients of {names} pile up from step to step: nothing clears them before {backward}.",
         lambda row: (
-            row.summed > PILED_UP >= row.applied and not row.optimizer_steps and (row.steps or row.rank in handed_over)
+            row.summed > PILED_UP >= row.applied and not row.has_optimizer and (row.steps or row.rank in handed_over)
         ),
     )
     yield from state(
         "in {who}, no gradient ever reached {names}, which could be trained and never changed.",
         lambda row: (
-            (row.optimizer_steps or row.is_beside_trained) and row.is_trainable and not (row.gradients or row.steps)
+            (row.has_optimizer or row.is_beside_trained) and row.is_trainable and not (row.gradients or row.steps)
         ),
     )
     yield from state("in {who}, there is NaN in {names}.", lambda row: row.is_nan)

@@ -320,3 +320,38 @@ def test_gradients_that_are_assigned_do_not_pile_up():
 
     result = outcome(main, ranks=1)
     assert not result.findings and result.training["steps"].tolist() == [10, 10]
+
+
+def accumulates_outside_any_module():
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        for _ in range(4):
+            (weight @ torch.randn(4)).backward()
+        optimizer.step()
+
+
+def searches_inside_each_step():
+    model, x = nn.Linear(4, 1), torch.randn(16, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=5, max_eval=99)
+    passes = []
+
+    def closure():
+        optimizer.zero_grad()
+        passes.append((model(x) - x.sum(1, keepdim=True)).square().mean())
+        passes[-1].backward()
+        return passes[-1]
+
+    for _ in range(3):
+        optimizer.step(closure)
+    return len(passes)
+
+
+def test_a_parameter_in_no_module_is_counted_from_its_first_gradient():
+    assert counts(labkit.run(accumulates_outside_any_module, ranks=1)) == {"a [4] tensor": (8, 2)}
+
+
+def test_the_writes_inside_an_optimizers_step_are_one_step():
+    result = labkit.run(searches_inside_each_step, ranks=1)
+    assert counts(result) == dict.fromkeys(["weight", "bias"], (result.values[0], 3))
