@@ -125,8 +125,9 @@ def cause(names: list[str], ranks: list[Step], expected: np.ndarray | None = Non
     """What the gradients of these parameters show, if anything. `expected` is one process's, end to end."""
     applied, own = joined(ranks, "gradient", names), joined(ranks, "own", names)
     has_own = own.shape == applied.shape
+    has_direction = applied.shape[1] > 1  # any one number is a multiple of any other
     if not are_alike(applied):
-        if all(factor(row, applied[0]) for row in applied):
+        if has_direction and all(factor(row, applied[0]) > 0 for row in applied):
             return _SCALED_BY_RANK
         if not has_own or not all(map(factor, applied, own)):
             return ""
@@ -136,7 +137,7 @@ def cause(names: list[str], ranks: list[Step], expected: np.ndarray | None = Non
         return ""
     scale = factor(applied[0], expected)
     if scale and not is_near(scale, 1):
-        return wrong_scale(scale, len(ranks)) or _SCALED.format(scale)
+        return wrong_scale(scale, len(ranks)) or (_SCALED.format(scale) if has_direction and scale > 0 else "")
     return _weighting(applied[0], own, expected) if has_own else ""
 
 

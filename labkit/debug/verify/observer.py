@@ -56,13 +56,16 @@ class Observer:
         self._known: dict[int, tuple[str, int | None, torch.Tensor]] = {}  # by id: a parameter's name, model and self
         self._begun: set[int] = set()  # the models that have been called in this step
         self._started: Sketches = {}  # each tensor at its latest start
-        self._own: Sketches = {}
+        self._own: dict[str, np.ndarray | None] = {}  # None where it cannot be known
+        self._reached: set[str] = set()  # by a backward pass, since their last step
+        self._is_stored = True  # whether the pass at hand adds to .grad, as torch.autograd.grad does not
         self._random_since: dict[str, int] = {}
         self._generators: list[Any] = []
         self._backwards_before_step = 0
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
-        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.autograd, "backward", functools.partial(self._backward, True))
+        wrap(torch.autograd, "grad", functools.partial(self._backward, False))
         wrap(nn.utils, "clip_grad_norm_", self._clip)
         steps.subscribe(self._before_step, self._after_step)
         register_optimizer_step_post_hook(self._stop_if_due)  # once every subscriber has heard of the step
@@ -104,6 +107,8 @@ class Observer:
             self._known[id(tensor)] = name, model, tensor
             if tensor.requires_grad and is_dense(tensor):
                 tensor.register_hook(functools.partial(self._add_own, name, tensor))
+                if tensor.is_leaf and tensor.grad is not None:  # too late, as for a parameter that is in no module
+                    self._own[name] = None
 
     def look_at(self, name: str, tensor: torch.Tensor, moment: str, change: str = "") -> None:
         """Note the tensor under `moment`, and how it has changed since its latest start under `change`."""
@@ -150,16 +155,27 @@ class Observer:
                     key = tensor.is_floating_point(), tensor.dim()
                     self.step.inputs[key] = self.step.inputs.get(key, 0) + totals(tensor)
 
-    def _backward(self, backward: Callable, *args: Any, **kwargs: Any) -> None:
-        self.backwards += 1
-        with inside():  # checkpointing calls modules again
-            backward(*args, **kwargs)
+    def _backward(self, is_stored: bool, backward: Callable, *args: Any, **kwargs: Any) -> Any:
+        self.backwards += is_stored
+        outer, self._is_stored = self._is_stored, is_stored
+        try:
+            with inside():  # checkpointing calls modules again
+                return backward(*args, **kwargs)
+        finally:
+            self._is_stored = outer
 
     def _add_own(self, name: str, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            with contextlib.suppress(RuntimeError):  # under vmap
-                is_cleared = parameter.grad is None or not (parameter.grad.is_sparse or parameter.grad.any())
-                self._own[name] = sketch(gradient) + (0 if is_cleared else self._own.get(name, 0))
+        if gradient is None:
+            return
+        earlier: Any = 0
+        if not self._is_stored:
+            self.backwards += 1
+            earlier = None if name in self._reached else 0  # there is no telling how the user combines several
+        with contextlib.suppress(RuntimeError):  # under vmap
+            if self._is_stored and parameter.grad is not None and (parameter.grad.is_sparse or parameter.grad.any()):
+                earlier = self._own.get(name, 0)
+            self._own[name] = None if earlier is None else sketch(gradient) + earlier
+        self._reached.add(name)
 
     def _clip(self, clip: Callable, *args: Any, **kwargs: Any) -> torch.Tensor:
         norm = clip(*args, **kwargs)
@@ -215,14 +231,16 @@ class Observer:
             name, _ = self._identify(parameter)
             zero = np.zeros_like(self._started[name])
             self.step.sketches["gradient"][name] = zero if parameter.grad is None else sketch(parameter.grad)
-            if is_dense(parameter):
-                self.step.sketches["own"][name] = zero if parameter.grad is None else self._own.get(name, zero)
+            own = zero if parameter.grad is None else self._own.get(name, zero)
+            if is_dense(parameter) and own is not None:
+                self.step.sketches["own"][name] = own
             self.step.seen.add(parameter.dtype)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if self.backwards != self._backwards_before_step:  # in a closure
             self._note_gradients(optimizer)
         changed = {self._identify(parameter)[0]: parameter for parameter in steps.parameters_of(optimizer)}
+        self._reached -= changed.keys()
         for model in sorted(self._begun):
             changed |= {name: own for name, own in self.tensors_of(model).items() if not isinstance(own, nn.Parameter)}
         for name, value in changed.items():

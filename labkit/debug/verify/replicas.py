@@ -12,6 +12,10 @@ from labkit.debug.verify.exchange import Step
 from labkit.debug.verify.sketches import distance, factor, is_near, mix, ratio, size
 
 _WRITE = "It is not the gradients that part them. Make this write alike on every rank, or broadcast its result."
+_BETWEEN_STEPS = (
+    "A write between the optimizer's steps parts them. If it applies a gradient, average that first. Otherwise make it "
+    "alike on every rank, or broadcast its result."
+)
 _OVERFLOW = (
     "The infinities came from a rank that skipped its own step. Average the gradients before GradScaler looks at them, "
     "in unscale_() or step()."
@@ -65,7 +69,7 @@ class Replicas:
         by = f"by {percent(apart[name])}" if math.isfinite(apart[name]) else "since one is not finite"
         if moment == "start":
             is_a_write = self._began_equal[name]
-            hint = _WRITE if is_a_write else evidence.FIRST_WEIGHTS
+            hint = _BETWEEN_STEPS if is_a_write else evidence.FIRST_WEIGHTS
             words = f"the replicas of {name} start apart, {by}"
             return Difference(number, START, words, names, hint, is_a_write=is_a_write)
         difference = Difference(number, REPLICAS, f"the replicas of {name} part, {by}", names)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import outcome, ship_by_value
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import labkit
 
@@ -152,3 +152,57 @@ def test_a_step_that_uses_only_rank_0s_batch_is_not_equal():
         torch.optim.SGD(model.parameters()).step()
 
     assert "one rank's gradient only, that of rank 0" in verified(main).findings[0].hint
+
+
+def rows_and_labels():
+    generator = torch.Generator().manual_seed(0)
+    data = TensorDataset(torch.randn(32, 4, generator=generator), torch.randint(3, (32,), generator=generator))
+    return DataLoader(data, 4, sampler=DistributedSampler(data))
+
+
+def assigns_its_gradients(divides):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in rows_and_labels():
+        gradients = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients):
+            dist.all_reduce(gradient := gradient.contiguous())
+            parameter.grad = gradient / dist.get_world_size() if divides else gradient
+        optimizer.step()
+
+
+def test_gradients_from_autograd_grad_are_judged_as_those_from_backward():
+    assert labkit.verify(assigns_its_gradients, True)
+    with labkit.expect("gradient") as wrong:
+        labkit.verify(assigns_its_gradients, False)
+    assert "a sum in place of a mean" in wrong.finding.hint
+
+
+def one_step_with_no_module():
+    weight = nn.Parameter(torch.zeros(4, 3))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for x, y in rows_and_labels():
+        F.cross_entropy(x @ weight, y).backward()
+    dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+    optimizer.step()
+
+
+def test_a_parameter_in_no_module_is_judged_at_its_first_step():
+    assert labkit.verify(one_step_with_no_module)
+
+
+def leaves_a_temperature_out():
+    torch.manual_seed(0)
+    model, temperature = DDP(nn.Linear(4, 3)), nn.PReLU(init=1.0)
+    optimizer = torch.optim.SGD([*model.parameters(), *temperature.parameters()], lr=0.1)
+    for x, y in rows_and_labels():
+        optimizer.zero_grad()
+        F.cross_entropy(temperature(model(x)), y).backward()
+        optimizer.step()
+
+
+def test_one_number_that_is_not_averaged_is_not_said_to_be_scaled():
+    with labkit.expect("gradient") as wrong:
+        labkit.verify(leaves_a_temperature_out)
+    assert "left out of the averaging" in wrong.finding.hint
