@@ -51,6 +51,10 @@ def make_run(
     evaluations = _evaluations(plan, model, reports, origin)
     best_epoch, best = next((report.best for report in reports if report.best), (None, final))
     val_loss, metric = plan.scorer.validate(load(model, best))
+    loss = scorer.training_loss(model, MOST_ROWS)
+    losses = history["loss"].to_numpy()
+    if best is not final:  # patience has gone back to earlier weights, and those are what counts
+        losses = np.append(losses, loss)
 
     for words in dict.fromkeys(words for report in workers for words in report.warnings):
         warn(words)
@@ -62,7 +66,7 @@ def make_run(
     logs = [{"rank": report.rank, "step": step, **row} for report in workers for step, row in report.logs.items()]
     return Run(
         strategy=plan.name,
-        loss=scorer.training_loss(model, MOST_ROWS),
+        loss=loss,
         val_loss=val_loss,
         metric=metric,
         model=model.cpu(),
@@ -70,7 +74,7 @@ def make_run(
         findings=findings + [finding for finding in own if finding and finding.kind not in plan.ignore],
         samples=samples,
         best_epoch=best_epoch,
-        diverged=_has_diverged(plan, history["loss"].to_numpy()),
+        diverged=_has_diverged(plan, losses),
         memory=float(np.max([report.memory for report in workers])),
         history=history,
         evaluations=evaluations,

@@ -168,10 +168,8 @@ class Worker:
             return
         recorder.checks.rest()
         if not hooks.before_call:
-            for patch in timed.shorten_calls(recorder):
+            for patch in timed.shorten(recorder, self._wrappers):
                 self._until_it_returns.enter_context(patch)
-            for wrapper in self._wrappers:
-                timed.shorten_ddp(recorder, wrapper)
 
     def _note_wrapper(self, init: Callable, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         init(wrapper, *args, **kwargs)

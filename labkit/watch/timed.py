@@ -12,7 +12,8 @@ does this.
 import functools
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,13 +33,17 @@ from labkit.watch.templates import Template
 # The functions that have a short cut, and how many tensors each takes. torch 2.13 renamed the last two.
 _TENSORS = {"barrier": 0, "all_reduce": 1, "broadcast": 1, "all_gather_single": 2, "reduce_scatter_single": 2}
 _TENSORS |= {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
+_later_hooks: weakref.WeakKeyDictionary[DistributedDataParallel, list[Callable]] = weakref.WeakKeyDictionary()
 _address = object.__hash__  # as good as id(), which would call every audit hook
 
 
-def shorten_calls(recorder: Recorder) -> list[patches.Patch]:
-    """Until the patches are undone."""
+def shorten(recorder: Recorder, wrappers: Iterable[DistributedDataParallel]) -> list[patches.Patch]:
+    """Until the patches are undone, and these wrappers for good."""
+    for wrapper in wrappers:
+        _shorten_ddp(recorder, wrapper)
     names = [name for name in _TENSORS if hasattr(dist, name)]
-    return [patches.replace(dist, name, functools.partial(_shortened, recorder, _TENSORS[name])) for name in names]
+    made = [patches.replace(dist, name, functools.partial(_shortened, recorder, _TENSORS[name])) for name in names]
+    return [*made, patches.wrap(DistributedDataParallel, "register_comm_hook", _register_later)]
 
 
 def _shortened(recorder: Recorder, tensor_count: int, original: Callable) -> Callable:
@@ -105,8 +110,8 @@ def _beginning(template: Template) -> Callable[..., dist.Work]:
     return lambda *tensors: method(*tensors, options)
 
 
-def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
-    """For good, if the wrapper has one bucket, and nothing but the plain mean to compute."""
+def _shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
+    """If the wrapper has one bucket, and nothing but the plain mean to compute."""
     group = wrapper.process_group
     gloo = torch_internals.gloo_of(group)
     if not (gloo and torch_internals.has_one_plain_bucket(wrapper)):
@@ -114,9 +119,12 @@ def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
     allreduce = gloo.allreduce
     share = torch.tensor(1 / group.size(), dtype=torch.float64, device="cpu")
     options = dist.AllreduceOptions()
+    later: list[Callable] = []
     done: dict[torch.Tensor, torch.futures.Future] = {}  # for the bucket, which is made anew once
 
     def average(_: None, bucket: dist.GradBucket) -> torch.futures.Future:
+        if later:
+            return later[0](bucket)
         tensor = bucket.buffer().mul_(share)
         repeat = recorder.repeats.only_bucket(tensor)
         work = repeat and recorder.repeats.launch(repeat, Agreement.post_without_lock, allreduce, [tensor], options)
@@ -128,4 +136,13 @@ def shorten_ddp(recorder: Recorder, wrapper: DistributedDataParallel) -> None:
             done[tensor].set_result(tensor)
         return done[tensor]
 
-    torch_internals.give_comm_hook(wrapper, never_compiled(average))
+    if torch_internals.give_comm_hook(wrapper, never_compiled(average)):
+        _later_hooks[wrapper] = later
+
+
+def _register_later(register: Callable, wrapper: DistributedDataParallel, state: Any, hook: Callable) -> None:
+    """A wrapper takes one comm hook in its life, so ours hands over to one that the strategy brings later."""
+    if wrapper in _later_hooks:
+        _later_hooks.pop(wrapper).append(functools.partial(hook, state))
+    else:
+        register(wrapper, state, hook)

@@ -1,6 +1,5 @@
 """The private names of torch that the recorder needs. None is touched at import."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -92,10 +91,13 @@ def has_one_plain_bucket(wrapper: Any) -> bool:
     return is_small and not is_sparse and kinds in ({(torch.float32, True)}, {(torch.float64, True)})
 
 
-def give_comm_hook(wrapper: Any, hook: Callable) -> None:
-    """Unless it has one. The hook goes to the reducer alone, so the wrapper can still be copied and pickled."""
-    with contextlib.suppress(RuntimeError):
+def give_comm_hook(wrapper: Any, hook: Callable) -> bool:
+    """False if it has one. The hook goes to the reducer alone, so the wrapper can still be copied and pickled."""
+    try:
         dist._register_comm_hook(wrapper.reducer, None, hook)
+    except RuntimeError:
+        return False
+    return True
 
 
 def sparse_bytes(tensor: torch.Tensor) -> int:

@@ -98,3 +98,13 @@ def test_a_costly_model_gets_a_smaller_sample_and_a_long_run_a_larger():
 def test_a_loss_that_blew_up_and_is_finite(lr, diverged):
     run = labkit.train("single", dataclasses.replace(labkit.tasks.digits(lr=lr), val=None), progress=False)
     assert run.diverged is diverged and math.isfinite(run.loss)
+
+
+def test_a_run_that_patience_rescues_has_not_diverged():
+    def blows_up_late(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < 46 else 100)
+
+    task = dataclasses.replace(labkit.tasks.digits(lr=0.3), schedule=blows_up_late)
+    run = labkit.train("single", task, epochs=8, evaluate="pause", patience=2, progress=False)
+    first, last = run.history["loss"].iloc[[0, -1]]
+    assert run.best_epoch == 2 and run.loss < first / 2 < last and not run.diverged

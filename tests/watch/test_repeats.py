@@ -171,3 +171,38 @@ def test_calls_that_vary_at_one_line_give_what_they_give_unwatched():
     runs = [labkit.train(calls_that_vary, TASK, epochs=1, watch=watch, progress=False) for watch in (True, False)]
     assert runs[0].values == runs[1].values
     assert runs[0].calls.query("rank == 0 and op == 'broadcast'")["root"].tolist()[::3] == [1, 0] * 11 + [1]
+
+
+def compresses_after_a_warm_up(job):
+    model = DDP(job.model)
+    optimizer = job.optimizer(model.parameters())
+    for x, y in job.batches:
+        if job.step == 15:
+            model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        optimizer.step()
+
+
+def test_a_comm_hook_that_comes_late_takes_over():
+    options = {"epochs": 1, "progress": False}
+    watched, unwatched = (labkit.train(compresses_after_a_warm_up, TASK, watch=on, **options) for on in (True, False))
+    assert all(map(torch.equal, watched.model.parameters(), unwatched.model.parameters()))
+    dtypes = watched.calls.query("rank == 0 and op == 'all_reduce'")["dtype"].tolist()
+    assert dtypes == ["float32"] * 14 + ["float16"] * (len(watched.updates) // 2 - 14)
+
+
+def skips_a_late_step_on_one_rank(job):
+    model = DDP(job.model)
+    optimizer = job.optimizer(model.parameters())
+    for x, y in job.batches:
+        optimizer.zero_grad()
+        job.loss(model(x), y).backward()
+        if (job.step, job.rank) != (15, 1):
+            optimizer.step()
+
+
+def test_a_late_drift_claims_no_count_of_steps():
+    with pytest.warns(RuntimeWarning, match="replicas"):
+        (finding,) = labkit.train(skips_a_late_step_on_one_rank, TASK, epochs=1, progress=False).findings
+    assert finding.kind == "drift" and "took" not in str(finding) and "between steps" not in str(finding)
