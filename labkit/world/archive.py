@@ -33,6 +33,7 @@ VERSION = 2
 _DOCUMENT = "labkit.json"
 _DEEPEST = 100
 _DTYPES = {name: value for name, value in vars(torch).items() if type(value) is torch.dtype}
+_FROM_TEXT: dict[str, Any] = {"complex": complex, "PosixPath": Path, "device": torch.device}
 _named_tuple = functools.cache(functools.partial(collections.namedtuple, rename=True))
 
 
@@ -142,13 +143,12 @@ def _take_apart(value: Any) -> tuple | None:
             return ("named", *value, name, fields) if 0 < len(fields) == len(value) else ("tuple", *value)
         case set():
             return "set", *value
-        case complex() | Path() | torch.device() | pd.Timestamp() if name in (
-            "complex",
-            "PosixPath",
-            "device",
-            "Timestamp",
-        ):
+        case complex() | Path() | torch.device() if name in _FROM_TEXT:
             return "text", name, str(value)
+        case pd.Timestamp():
+            return "time", str(value), getattr(value.tz, "key", None)  # the text has only the zone's offset
+        case _ if value is pd.NA or value is pd.NaT:
+            return "missing", value is pd.NaT
         case torch.dtype():
             return "dtype", str(value).removeprefix("torch.")
         case bytes():
@@ -168,6 +168,8 @@ def _take_apart(value: Any) -> tuple | None:
             return "table", value.index, value.columns, *(column.array for _, column in value.items())
         case pd.Series():
             return "series", value.array, value.index, value.name
+        case pd.DatetimeIndex() | pd.TimedeltaIndex() if value.freq and _is_named(value.freq):
+            return "regular", type(value)(value, freq=None), value.freqstr
         case pd.Index():
             return "index", list(value.names), *(value.get_level_values(level).array for level in range(value.nlevels))
         case pd.Categorical():
@@ -177,13 +179,23 @@ def _take_apart(value: Any) -> tuple | None:
         case pd.api.extensions.ExtensionArray():
             items = value.to_numpy()
             if items.dtype.hasobject or str(items.dtype) != str(value.dtype):
-                items = [None if item is pd.NA or item is pd.NaT else item for item in value.tolist()]
+                items = value.tolist()
             return "column", items, str(value.dtype)
         case Finding():
             return "finding", value.to_json_data()
         case Record():
             return "record", *value.to_data()
     return None
+
+
+def _is_named(frequency: Any) -> bool:
+    """Whether its name says all of it, which is not so of business days with holidays."""
+    from pandas.tseries.frequencies import to_offset
+
+    try:
+        return to_offset(frequency.freqstr) == frequency
+    except ValueError:
+        return False
 
 
 def _decode(value: Any, zipped: zipfile.ZipFile) -> Any:
@@ -203,9 +215,11 @@ def _decode(value: Any, zipped: zipfile.ZipFile) -> Any:
         case "set", *items:
             return set(items)
         case "text", name, text:
-            return {"complex": complex, "PosixPath": Path, "device": torch.device, "Timestamp": pd.Timestamp}[name](
-                text
-            )
+            return _FROM_TEXT[name](text)
+        case "time", text, zone:
+            return pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text)
+        case "missing", is_time:
+            return pd.NaT if is_time else pd.NA
         case "dtype", name:
             return _DTYPES[name]
         case "array", index:
@@ -228,6 +242,8 @@ def _decode(value: Any, zipped: zipfile.ZipFile) -> Any:
             return table
         case "series", column, index, name:
             return column.set_axis(index).rename(name)
+        case "regular", index, frequency:
+            return type(index)(index, freq=frequency)
         case "index", [name], column:
             return pd.Index(column).set_names([name])
         case "index", names, *columns:

@@ -242,3 +242,14 @@ def test_a_modelled_result_and_run_come_back(tmp_path):
         (modelled := measured.on(Network(np.float64(1), 1e-3))).save(tmp_path / "modelled")
         loaded = labkit.load(tmp_path / "modelled")
         assert "modelled" in repr(loaded) and loaded.calls["end"].equals(modelled.calls["end"])
+
+
+def test_times_and_missing_values_stay_as_they_were(tmp_path):
+    noon = pd.Timestamp("2024-01-15 12:00", tz="Europe/Paris")
+    later = pd.DateOffset(months=6)
+    assert there_and_back(noon, tmp_path) + later == noon + later
+    mixed = there_and_back(pd.Series([1, pd.NA, pd.NaT, None], dtype=object), tmp_path)
+    assert list(map(repr, mixed)) == ["1", "<NA>", "NaT", "None"]
+    for index in pd.date_range("2024", periods=2, tz="Europe/Paris"), pd.timedelta_range(0, periods=2, freq="2h"):
+        series = pd.Series([noon, pd.NaT], index)
+        pd.testing.assert_series_equal(there_and_back(series, tmp_path), series)
