@@ -163,7 +163,7 @@ def _table(rows: list[tuple], **columns: type) -> pd.DataFrame:
 
 def _has_diverged(plan: Plan, losses: np.ndarray) -> bool:
     """A loss that blows up often comes down again, to that of a dead network: no better than at the start."""
-    has_blown_up = losses[-1] > losses[0] > 0 and losses.max() > 2 * losses[0]
+    has_blown_up = losses[-1] > losses[0] and losses.max() - losses[0] > abs(losses[0]) > 0
     # Batches that are drawn from the model change as it learns, so their loss may well rise.
     return not math.isfinite(losses[-1]) or bool(has_blown_up and not plan.task.draws_batches)
 

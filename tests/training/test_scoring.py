@@ -108,3 +108,9 @@ def test_a_run_that_patience_rescues_has_not_diverged():
     run = labkit.train("single", task, epochs=8, evaluate="pause", patience=2, progress=False)
     first, last = run.history["loss"].iloc[[0, -1]]
     assert run.best_epoch == 2 and run.loss < first / 2 < last and not run.diverged
+
+
+def test_a_loss_that_starts_below_zero_can_diverge():
+    task = dataclasses.replace(labkit.tasks.digits(lr=30), loss=lambda output, y: cross_entropy(output, y) - 5)
+    run = labkit.train("single", task, progress=False)
+    assert run.history["loss"].iloc[0] < 0 and math.isfinite(run.loss) and run.diverged
