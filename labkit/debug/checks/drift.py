@@ -162,7 +162,8 @@ class Drift(Check):
                 result = _compare(key, copies, evidence)
                 subject = result if isinstance(result, str) else (result.sites[0].location, *result.parameters)
                 results.setdefault(subject, result)
-        yield from results.values()
+        # Beside a finding, a fact about another model's replicas would read as its denial.
+        yield from [result for result in results.values() if isinstance(result, Finding)] or results.values()
 
 
 def _checksum(replica: Replica, step: Step) -> int:

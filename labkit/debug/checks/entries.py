@@ -116,6 +116,11 @@ class Entry:
         self.is_fresh = True
         self._steps_when_reached = steps
 
+    def take_optimizer(self) -> None:
+        self.has_optimizer = True
+        if self.steps == 1:  # that one write, as SAM's between its two passes, belongs to the step that now begins
+            self.steps = 0
+
     def before_step(self, gradient: torch.Tensor | None, place: Place) -> bool:
         """Whether there is a gradient to apply, which may be one that another parameter has handed over."""
         stamp = _stamp(gradient)
@@ -171,4 +176,8 @@ def _is_nonzero(gradient: torch.Tensor) -> bool:
 
 def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:
     """Changes when a backward pass makes a gradient, or adds to one."""
-    return None if gradient is None else (object.__hash__(gradient), version(gradient))
+    if gradient is None:
+        return None
+    if type(gradient) is torch.Tensor:
+        return object.__hash__(gradient), version(gradient)
+    return object.__hash__(gradient), version(gradient) + version(local_part(gradient))  # FSDP adds to the local part

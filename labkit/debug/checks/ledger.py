@@ -200,7 +200,8 @@ class Ledger:
             has_rate = isinstance(rate, torch.Tensor) or rate != 0  # reading a tensor would wait for its GPU
             for tensor in group["params"]:
                 entry = self.models.entry(tensor)
-                entry.has_optimizer = True
+                if not entry.has_optimizer:
+                    entry.take_optimizer()
                 step.entries[entry] = has_rate
                 if is_in_backward:
                     entry.after_backward(self.steps)

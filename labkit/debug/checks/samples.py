@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from labkit.common.tensors import fingerprint, is_dense
-from labkit.common.torch_internals import local_part
+from labkit.common.torch_internals import local_part, sparse_values
 
 _SAMPLE_BYTES = 1024
 _MOST_STEPS = 128
@@ -33,7 +33,7 @@ def window(tensor: torch.Tensor) -> memoryview:
 
 
 def sample(tensor: torch.Tensor) -> bytes:
-    return window(tensor).tobytes()
+    return window(sparse_values(tensor) if tensor.is_sparse else tensor).tobytes()
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -355,3 +355,55 @@ def test_a_parameter_in_no_module_is_counted_from_its_first_gradient():
 def test_the_writes_inside_an_optimizers_step_are_one_step():
     result = labkit.run(searches_inside_each_step, ranks=1)
     assert counts(result) == dict.fromkeys(["weight", "bias"], (result.values[0], 3))
+
+
+def sharded_loop(clearing):
+    model = fully_shard(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(6):
+        if clearing != "never":
+            optimizer.zero_grad(set_to_none=clearing == "to None")
+        for _ in range(2):
+            model(torch.randn(3, 4)).square().mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("clearing", ["to None", "in place", "never"])
+def test_passes_that_add_to_a_sharded_gradient_are_counted(clearing):
+    result = outcome(sharded_loop, clearing)
+    assert counts(result) == {"weight": (12, 6), "bias": (12, 6)}
+    assert ["pile up" in finding.summary for finding in result.findings] == [True] * (clearing == "never")
+
+
+def sparse_loop(clearing):
+    table = nn.Embedding(10, 2, sparse=True)
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    for _ in range(8):
+        if clearing != "never":
+            optimizer.zero_grad(set_to_none=clearing == "to None")
+        table(torch.randint(10, (3,))).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("clearing", ["to None", "in place", "never"])
+def test_sparse_gradients_that_pile_up_are_seen(clearing):
+    findings = outcome(sparse_loop, clearing, ranks=1).findings
+    assert ["pile up" in finding.summary for finding in findings] == [True] * (clearing == "never")
+
+
+def looks_uphill_before_each_step():
+    model, x = nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(8):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        shift = 0.05 * model.weight.grad
+        model.weight.data += shift
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        model.weight.data -= shift
+        optimizer.step()
+
+
+def test_a_write_between_two_passes_of_one_step_is_no_step():
+    assert counts(labkit.run(looks_uphill_before_each_step, ranks=1)) == {"weight": (16, 8), "bias": (16, 8)}
