@@ -222,7 +222,7 @@ class Worker:
         finally:
             self._is_importing = False
 
-    def _before_call(self) -> None:
+    def _before_call(self, _: str) -> None:
         if self.report.started:
             if self.plan.delay and self.plan.workers > 1:
                 began = time.monotonic()

@@ -20,7 +20,7 @@ from labkit.watch.operators import Invocation
 from labkit.watch.recorder import current_recorder
 from labkit.watch.torch_internals import MAKE_GROUP, Operator, Target
 
-before_call: list[Callable[[], None]] = []  # run just before each watched call
+before_call: list[Callable[[str], None]] = []  # each is given the operator's name, just before each watched call
 
 _patches: list[patches.Patch] = []
 _libraries: list[torch.library.Library] = []
@@ -92,7 +92,7 @@ def _call_kernel(operator: Operator) -> Callable:
             return result, torch_internals.work_of(result)
 
         for callback in before_call:
-            callback()
+            callback(name)
         options = dict(zip(option_names, args[at + 1 :]))  # trailing defaults are left out of args
         if "reduce_op" in options:
             options["reduce_op"] = options["reduce_op"].op()

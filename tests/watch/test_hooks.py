@@ -79,7 +79,7 @@ def test_a_wait_for_a_slow_rank_is_booked_as_waiting(make, name):
         dist.barrier()
         start = time.monotonic()
         if dist.get_rank() == 0:
-            hooks.before_call.append(lambda: in_call.fill_(1))
+            hooks.before_call.append(lambda _: in_call.fill_(1))
         else:
             while not in_call:
                 time.sleep(0.001)

@@ -33,6 +33,7 @@ from labkit.common.tensors import fingerprint, is_dense, leaves, tensors_in
 from labkit.debug.verify.exchange import Plan, Sketches, Step
 from labkit.debug.verify.sketches import sketch, totals, whole
 from labkit.debug.verify.steady import hold_steady
+from labkit.watch import hooks
 from labkit.watch.recorder import current_recorder
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_\w+_module)\.")  # which one process may do without
@@ -62,11 +63,13 @@ class Observer:
         self._random_since: dict[str, int] = {}
         self._generators: list[Any] = []
         self._backwards_before_step = 0
+        self._has_exchanged = False  # since the latest step began
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
         wrap(torch.autograd, "backward", functools.partial(self._backward, True))
         wrap(torch.autograd, "grad", functools.partial(self._backward, False))
         wrap(nn.utils, "clip_grad_norm_", self._clip)
+        hooks.before_call.append(self._note_call)
         steps.subscribe(self._before_step, self._after_step)
         register_optimizer_step_post_hook(self._stop_if_due)  # once every subscriber has heard of the step
 
@@ -213,7 +216,11 @@ class Observer:
 
     # The optimizer's step
 
+    def _note_call(self, operator: str) -> None:
+        self._has_exchanged |= operator not in ("broadcast_", "barrier")  # neither can average anything
+
     def _before_step(self, optimizer: Optimizer) -> None:
+        self._has_exchanged = False
         self._backwards_before_step = self.backwards
         self.step.settings = {}
         for group in optimizer.param_groups:
@@ -239,6 +246,8 @@ class Observer:
     def _after_step(self, optimizer: Optimizer) -> None:
         if self.backwards != self._backwards_before_step:  # in a closure
             self._note_gradients(optimizer)
+        if self._has_exchanged:
+            self.step.seen.add("calls in its step")
         changed = {self._identify(parameter)[0]: parameter for parameter in steps.parameters_of(optimizer)}
         self._reached -= changed.keys()
         for model in sorted(self._begun):

@@ -178,7 +178,9 @@ def _beyond_tolerance(number: int, order: int, measured: dict[str, _Measured]) -
 
 
 def _as_applied(ranks: list[Step]) -> list[Step]:
-    """If the ranks' gradients differ and their updates do not, the optimizer has averaged them inside its step."""
+    """An optimizer whose step makes calls, and turns different gradients into equal updates, has averaged them."""
+    if "calls in its step" not in ranks[0].seen:
+        return ranks
     gradients = common(ranks, "gradient")
     updates = joined(ranks, "update", gradients)
     if not updates.any() or not are_alike(updates) or are_alike(joined(ranks, "gradient", gradients)):

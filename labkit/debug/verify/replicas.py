@@ -11,7 +11,10 @@ from labkit.debug.verify.evidence import GRADIENT, REPLICAS, START, Difference, 
 from labkit.debug.verify.exchange import Step
 from labkit.debug.verify.sketches import distance, factor, is_near, mix, ratio, size
 
-_WRITE = "It is not the gradients that part them. Make this write alike on every rank, or broadcast its result."
+_WRITE = (
+    "It is not the gradients that part them. Make this write alike on every rank, or broadcast its result. If the "
+    "write is the optimizer's step, the optimizers' states differ, as when only one rank loads a checkpoint's."
+)
 _BETWEEN_STEPS = (
     "A write between the optimizer's steps parts them. If it applies a gradient, average that first. Otherwise make it "
     "alike on every rank, or broadcast its result."

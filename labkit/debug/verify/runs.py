@@ -57,6 +57,9 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
     failure = failure_of(findings)
     shortfall = "the ranks failed" if failure else judge.shortfall(_how_it_ended(alone, judge))
     oracle = judge.oracle
+    findings = [dataclasses.replace(own, hint=own.hint.partition(" `labkit verify`")[0]) for own in findings]
+    if difference and failure and failure.kind == "ddp":  # the reducer has said why it averaged nothing
+        difference = difference._replace(hint=f"{failure.summary} {failure.hint}")
     if difference:
         findings = [witness.finding(difference), *findings]
         verdict, words = "differs", f"differs from one process at step {difference.step}"
@@ -68,6 +71,8 @@ def compare(launch: Launch, plan: Plan, on_step: Callable[[Judge], None] = lambd
         within = f"{max(oracle.gradients):.1g}"
         verdict, words = "equal", f"equal to one process for {counted(judge.steps, 'step')}, within {within}"
     notes = witness.replicas.notes(witness.steps) + judge.notes()
+    if failure and verdict == "differs":
+        notes.append(f"The ranks failed after {counted(judge.steps, 'step')}: {failure.summary}")
     if witness.plan.autocast:
         notes.append("A further run, with autocast on, compared the ranks with each other.")
     if alone and any(isinstance(_plain(leaf), int | float) for leaf in leaves(alone.values)):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import outcome, ship_by_value
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
@@ -206,3 +207,38 @@ def test_one_number_that_is_not_averaged_is_not_said_to_be_scaled():
     with labkit.expect("gradient") as wrong:
         labkit.verify(leaves_a_temperature_out)
     assert "left out of the averaging" in wrong.finding.hint
+
+
+def shares_updates_and_not_gradients():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=5e-7)
+    for x, y in rows_and_labels():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def test_replicas_that_agree_do_not_show_that_the_gradients_were_averaged():
+    with labkit.expect("gradient") as wrong:
+        labkit.verify(shares_updates_and_not_gradients)
+    assert "step 1, the gradient of" in wrong.finding.summary and "nothing averaged them" in wrong.finding.hint
+
+
+def has_an_unused_parameter():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3)
+    model.spare = nn.Parameter(torch.ones(1))
+    model = DDP(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in rows_and_labels():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:labkit")
+def test_the_reducers_own_reason_is_the_hint():
+    result = labkit.verify(has_an_unused_parameter)
+    assert result.verdict == "differs" and "no gradient came for spare" in result.findings[0].hint
+    assert "The ranks failed after 1 step" in repr(result)
