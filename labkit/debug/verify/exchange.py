@@ -47,7 +47,8 @@ class Step:
     world_size: int = 1
     place: Place = Place()
     # By quantity: the tensors at the "start" and "after" the step; the "update" between those; the "change" from the
-    # start before to this one; the "gradient" that was applied; and the process's "own", from backward.
+    # start before to this one; the "gradient" that was applied; the process's "own", from backward; and, if the
+    # step made calls, the gradient that it "left".
     sketches: dict[str, Sketches] = field(default_factory=lambda: defaultdict(dict))
     unclipped: float = 0.0  # the norm of the gradient, if clip_grad_norm_ was called
     shapes: dict[str, tuple] = field(default_factory=dict)

@@ -103,4 +103,6 @@ class Judge:
             )
         if self.one_goes_on and self.oracle.is_fed:
             notes.append("One process would go on for more steps.")
+        if "untrained model" in self.seen:
+            notes.append("not checked: a model that only runs without gradients, such as a moving average.")
         return [*notes, *self.oracle.notes.values(), *(note for key, note in steady.NOTES.items() if key in self.seen)]

@@ -63,6 +63,8 @@ class Observer:
         self._random_since: dict[str, int] = {}
         self._generators: list[Any] = []
         self._backwards_before_step = 0
+        self._backwards_after_step = 0
+        self._last = Step()
         self._has_exchanged = False  # since the latest step began
         hold_steady(lambda what: self.step.seen.add(what), plan.autocast)
         wrap(nn.Module, "__call__", self._call)
@@ -135,6 +137,8 @@ class Observer:
                 self._find_generators(module)
             self._begin(module)
             self._note_inputs([args, kwargs])
+        elif self.number > 1 and any(id(own) not in self._known for own in _parameters(module)):
+            self.step.seen.add("untrained model")
         with inside():
             return call(module, *args, **kwargs)
 
@@ -220,7 +224,6 @@ class Observer:
         self._has_exchanged |= operator not in ("broadcast_", "barrier")  # neither can average anything
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        self._has_exchanged = False
         self._backwards_before_step = self.backwards
         self.step.settings = {}
         for group in optimizer.param_groups:
@@ -232,6 +235,7 @@ class Observer:
                 self.step.settings[name] = settings
                 self.share_settings(name, group)
         self._note_gradients(optimizer)
+        self._has_exchanged = False
 
     def _note_gradients(self, optimizer: Optimizer) -> None:
         for parameter in steps.parameters_of(optimizer):
@@ -246,17 +250,25 @@ class Observer:
     def _after_step(self, optimizer: Optimizer) -> None:
         if self.backwards != self._backwards_before_step:  # in a closure
             self._note_gradients(optimizer)
+        changed = {self._identify(parameter)[0]: parameter for parameter in steps.parameters_of(optimizer)}
         if self._has_exchanged:
             self.step.seen.add("calls in its step")
-        changed = {self._identify(parameter)[0]: parameter for parameter in steps.parameters_of(optimizer)}
+            self.step.sketches["left"] = {
+                name: sketch(own.grad) for name, own in changed.items() if own.grad is not None
+            }
         self._reached -= changed.keys()
         for model in sorted(self._begun):
             changed |= {name: own for name, own in self.tensors_of(model).items() if not isinstance(own, nn.Parameter)}
         for name, value in changed.items():
             self.look_at(name, value, "after", "update")
         self.note_random()
+        if not self.step.inputs and (self._begun or self.backwards == self._backwards_after_step):
+            self.step.inputs = self._last.inputs  # as when a second optimizer follows the first
+            self.step.random = self._last.random | self.step.random
         self.step.place = users_place()
         self.report(self.step)
+        self._last = Step(inputs=self.step.inputs, random=self.step.random)
+        self._backwards_after_step = self.backwards
         self.step = Step()
         self._begun = set()
         self._random_since = {}

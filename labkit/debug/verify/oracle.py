@@ -5,6 +5,7 @@ plus a few units in the last place of the coarsest dtype that the step used.
 """
 
 import collections
+import dataclasses
 import math
 import statistics
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ class Oracle:
         self.is_fed = False
         self.saw_rows = False  # which it cannot if the program uses neither a loader nor a module
         self.notes: dict[str, str] = {}  # by the optimizer's setting
+        self._is_half = False  # whether any step was in less than float32
         self._largest = 0.0  # of any gradient so far
         self._roughest: dict[str, float] = collections.defaultdict(float)  # tolerance of each gradient, as a share
         self._found: list[Difference] = []
@@ -56,9 +58,11 @@ class Oracle:
         if self.doubt:
             return
         one = references[0]
+        ranks = _as_applied(ranks)
         self.is_fed = "fed" in one.seen
         self.saw_rows = self.is_fed or bool(one.inputs)
         dtypes = [own for step in (one, *ranks) for own in step.seen if isinstance(own, torch.dtype)]
+        self._is_half |= any(dtype.itemsize < 4 for dtype in dtypes)
         rounding = _LAST_PLACES * max(torch.finfo(dtype).eps for dtype in (torch.float32, *dtypes))
         gradients = self._measure_gradients(ranks, references, rounding)
         updates = self._measure_moves("update", ranks, references, rounding)
@@ -88,7 +92,7 @@ class Oracle:
 
     def _measure_gradients(self, ranks: list[Step], references: list[Step], rounding: float) -> dict[str, _Measured]:
         """One that is small beside the others is a sum of terms that cancel, and is rounded as those are."""
-        measured = _measure("gradient", _as_applied(ranks), references)
+        measured = _measure("gradient", ranks, references)
         typical = ratio(math.hypot(*(own.size for own in measured.values())), math.sqrt(len(measured)))
         self._largest = max(self._largest, typical)
         for name, own in measured.items():
@@ -152,7 +156,8 @@ class Oracle:
             return "every gradient was zero"
         hidden = max(statistics.median(self.tolerances), *self.gradients)
         if hidden > _COARSEST:
-            return f"rounding could hide a difference of {hidden:.2g} of a gradient's size. Verify in float32"
+            advice = ". Verify in float32" if self._is_half else ", as the model is so sensitive to its weights"
+            return f"rounding could hide a difference of {hidden:.2g} of a gradient's size{advice}"
         return ""
 
 
@@ -178,16 +183,22 @@ def _beyond_tolerance(number: int, order: int, measured: dict[str, _Measured]) -
 
 
 def _as_applied(ranks: list[Step]) -> list[Step]:
-    """An optimizer whose step makes calls, and turns different gradients into equal updates, has averaged them."""
-    if "calls in its step" not in ranks[0].seen:
-        return ranks
+    """An optimizer whose step makes calls, and turns different gradients into equal updates, has combined them.
+
+    It has taken their sum if that is what it leaves in .grad, and otherwise their mean.
+    """
     gradients = common(ranks, "gradient")
-    updates = joined(ranks, "update", gradients)
-    if not updates.any() or not are_alike(updates) or are_alike(joined(ranks, "gradient", gradients)):
+    given = joined(ranks, "gradient", gradients)
+    if (
+        "calls in its step" not in ranks[0].seen
+        or are_alike(given)
+        or not are_alike(joined(ranks, "update", gradients))
+    ):
         return ranks
-    mean = Step(shapes=ranks[0].shapes)
-    mean.sketches["gradient"] = {name: rows.mean(0) for name, rows in gradients.items()}
-    return [mean]
+    left = common(ranks, "left")
+    is_summed = left and are_alike([*joined(ranks, "left", left), joined(ranks, "gradient", left).sum(0)])
+    applied = {name: rows.sum(0) if is_summed else rows.mean(0) for name, rows in gradients.items()}
+    return [dataclasses.replace(step, sketches=step.sketches | {"gradient": applied}) for step in ranks]
 
 
 def _short(value: float) -> str:

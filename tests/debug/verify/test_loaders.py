@@ -242,3 +242,69 @@ def test_the_reducers_own_reason_is_the_hint():
     result = labkit.verify(has_an_unused_parameter)
     assert result.verdict == "differs" and "no gradient came for spare" in result.findings[0].hint
     assert "The ranks failed after 1 step" in repr(result)
+
+
+def combines_inside_its_step(op, divides_its_loss):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 2))
+
+    def combine(*_):
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad, getattr(dist.ReduceOp, op))
+
+    optimizer.register_step_pre_hook(combine)
+    for x, y in rows_and_labels():
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y) / (dist.get_world_size() if divides_its_loss else 1)).backward()
+        optimizer.step()
+        warm_up.step()
+
+
+def test_gradients_that_are_combined_inside_the_step_are_judged_as_combined():
+    assert labkit.verify(combines_inside_its_step, "AVG", False)
+    assert labkit.verify(combines_inside_its_step, "SUM", True)
+    with labkit.expect("gradient") as wrong:
+        labkit.verify(combines_inside_its_step, "SUM", False)
+    assert "a sum in place of a mean" in wrong.finding.hint
+
+
+def two_optimizers_on_one_pass(second_op):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in model]
+    for batch in torch.randn(3, 8, 4):
+        model.zero_grad()
+        model(batch[dist.get_rank() :: dist.get_world_size()]).square().mean().backward()
+        for layer, optimizer, op in zip(model, optimizers, ["AVG", second_op]):
+            for parameter in layer.parameters():
+                dist.all_reduce(parameter.grad, getattr(dist.ReduceOp, op))
+            optimizer.step()
+
+
+def test_a_second_optimizer_is_judged_on_the_rows_of_the_first():
+    assert labkit.verify(two_optimizers_on_one_pass, "AVG")
+    with labkit.expect("gradient") as wrong:
+        labkit.verify(two_optimizers_on_one_pass, "SUM")
+    assert "step 2" in wrong.finding.summary and "a sum in place of a mean" in wrong.finding.hint
+
+
+def scores_a_moving_average():
+    torch.manual_seed(0)
+    model = DDP(nn.Linear(4, 3))
+    average = torch.optim.swa_utils.AveragedModel(model.module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in rows_and_labels():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        average.update_parameters(model.module)
+        with torch.no_grad():
+            average(x)
+
+
+def test_a_model_that_was_not_compared_is_mentioned():
+    result = labkit.verify(scores_a_moving_average)
+    assert result and "not checked: a model that only runs without gradients" in repr(result)
+    assert "not checked" not in repr(labkit.verify(fit))
