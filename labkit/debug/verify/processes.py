@@ -29,7 +29,12 @@ _observer: Observer | None = None
 
 
 def set_up(plan: Plan) -> None:
-    """Called before the user's code. A worker that a script forks calls it again, and has its parent's patches."""
+    """Called before a script, and again in each worker that it starts, which it may do several times."""
+    _observe(plan).number = plan.exchange.get(f"next{plan.side}") or 1
+
+
+def _observe(plan: Plan) -> Observer:
+    """A forked worker has its parent's observer and patches."""
     global _observer
     if plan.is_quiet:
         for descriptor in range(3):
@@ -43,12 +48,12 @@ def set_up(plan: Plan) -> None:
         folder = plan.exchange.folder
         Diversion(folder / f"files{plan.side}", folder, attach.link.setup.scratch)
         _observer = Reference(plan) if plan.side else Rank(plan)
-    _observer.number = plan.exchange.get(f"next{plan.side}") or 1  # a script may start workers several times
+    return _observer
 
 
 def call(plan: Plan, fn: Callable, *args: Any) -> Any:
     """The work of each process when a function is verified."""
-    set_up(plan)
+    _observe(plan)
     with contextlib.suppress(Stop):
         return call_alone(fn, plan.ranks, *args) if plan.side else fn(*args)
 

@@ -1,6 +1,7 @@
 """`labkit.verify` on functions that share out their own global batches."""
 
 import random
+import time
 import warnings
 
 import numpy as np
@@ -180,6 +181,29 @@ def test_the_write_that_parts_the_replicas_is_named():
 def test_ranks_that_stop_early():
     finding = outcome(lambda: train(steps=4 // dist.get_world_size()), launch=labkit.verify).findings[0]
     assert finding.summary == "At optimizer step 2, the ranks stop, and one process goes on."
+
+
+class ArrivesLate:
+    """An argument that rank 1 does not finish unpacking until the flag is set."""
+
+    def __init__(self, flag):
+        self.flag = flag
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        while dist.get_rank() == 1 and not self.flag:
+            time.sleep(0.001)
+
+
+def test_a_rank_that_begins_after_another_has_stepped_is_still_in_step():
+    def main(late):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        model(torch.eye(2).chunk(dist.get_world_size())[dist.get_rank()]).mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        late.flag += dist.get_world_size() > 1
+
+    assert outcome(main, ArrivesLate(torch.zeros(1).share_memory_()), launch=labkit.verify).verdict == "differs"
 
 
 def test_one_row_of_a_large_table_is_not_missed():
