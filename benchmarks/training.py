@@ -111,8 +111,8 @@ def measure(rounds: int = 7) -> list[Row]:
         cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False), turns=6 * rounds)
         rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
 
-    for strategy in ("shared_grads", "zero"):
-        cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False))
+    for strategy in ("shared_grads", "zero", "fsdp"):
+        cost = ratio(partial(seconds, strategy), partial(seconds, strategy, watch=False), turns=2 * rounds + 1)
         rows.append((f"{strategy} on the digits: by default over watch=False", cost, "<= 1.10"))
 
     def whole_comparison() -> float:

@@ -45,7 +45,7 @@ def measure() -> list[Row]:
     results = []
     for wanted, target in ((0.005, "<= 1.10"), (0.002, "<= 1.15")):
         rows = rows_for(wanted, lambda rows: statistics.median(step_of(rows, watch=False) for _ in range(3)))
-        pairs = [(step_of(rows, watch=False), step_of(rows, watch=True)) for _ in range(31)]
+        pairs = [(step_of(rows, watch=False), step_of(rows, watch=True)) for _ in range(61)]
         base = statistics.median(alone for alone, _ in pairs)
         ratio = statistics.median(seen / alone for alone, seen in pairs)
         results.append((f"a watched DDP step over an unwatched one ({base * 1e3:.1f} ms)", ratio, target))

@@ -235,6 +235,7 @@ def has_an_unused_parameter():
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
+        dist.barrier()  # or one rank might raise before the other has taken its first step
 
 
 @pytest.mark.filterwarnings("ignore:labkit")
