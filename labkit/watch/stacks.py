@@ -134,7 +134,7 @@ def _differing(variables: dict[int, dict[str, Value]]) -> list[str]:
     names = [
         name
         for name, values in by_name.items()
-        if len(set(map(repr, values.values()))) > 1
+        if len(set(map(_shown, values.values()))) > 1
         and not ("rank" in name.lower() and all(value == rank for rank, value in values.items()))
     ]
     names.sort(key=lambda name: any(isinstance(value, float) for value in by_name[name].values()))
@@ -144,10 +144,13 @@ def _differing(variables: dict[int, dict[str, Value]]) -> list[str]:
 def _assignments(variables: dict[str, Value], names: list[str]) -> Iterable[str]:
     for name in filter(variables.__contains__, names):
         value = variables[name]
-        if isinstance(value, tuple):
-            yield f"{name}.shape = {list(value)}"
-        else:
-            yield f"{name} = {value:.6g}" if isinstance(value, float) else f"{name} = {value}"
+        yield f"{name}.shape = {_shown(value)}" if isinstance(value, tuple) else f"{name} = {_shown(value)}"
+
+
+def _shown(value: Value) -> str:
+    if isinstance(value, tuple):
+        return str(list(value))
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _group(by_rank: dict[int, Any]) -> dict[Any, list[int]]:

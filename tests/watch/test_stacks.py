@@ -13,7 +13,7 @@ import torch.distributed as dist
 from helpers import diagnose, healthy, ship_by_value
 
 import labkit
-from labkit.watch.stacks import variables_of
+from labkit.watch.stacks import Frame, describe_values, variables_of
 
 ship_by_value(__name__)
 
@@ -187,3 +187,9 @@ def test_reading_the_values_of_a_traced_function_leaves_them_bound():
             sys.settrace(before)
 
     assert traced() == 2
+
+
+def test_numbers_that_would_be_shown_alike_are_not_said_to_differ():
+    values = [{"started": 14927.3001, "stale": 3}, {"started": 14927.3002, "stale": 0}]
+    stacks = {rank: [Frame("train.py", 1, "main", "", own)] for rank, own in enumerate(values)}
+    assert describe_values(stacks) == ["Values that differ in main:", "  rank 0   stale = 3", "  rank 1   stale = 0"]
