@@ -64,6 +64,7 @@ class _Baseline:
         "_environ",
         "_fds",
         "_finalizers",
+        "_handlers",
         "_memory",
         "_snapshot",
         "_state",
@@ -74,6 +75,7 @@ class _Baseline:
         self.modules = set(sys.modules)
         self._environ = dict(os.environ)
         self._finalizers = set(_FINALIZERS)
+        self._handlers = {signum: signal.getsignal(signum) for signum in signal.valid_signals() - {exiting.WAKE}}
         self._state = _state()
         self._snapshot = Snapshot()
         self._memory = psutil.Process().memory_info().rss
@@ -81,6 +83,9 @@ class _Baseline:
 
     def restore(self) -> bool:
         """Whether nothing is left of the run."""
+        for signum, handler in self._handlers.items():  # a loader with workers sets one
+            if handler is not None and signal.getsignal(signum) != handler:
+                signal.signal(signum, handler)
         if _state() != self._state:
             return False
         rank.set_environ(self._environ)

@@ -96,6 +96,7 @@ def test_nothing_that_a_run_changes_in_python_reaches_the_next(tmp_path, monkeyp
             nn.ReLU()(torch.ones(())).item(),
             [os.environ.get("LEFT"), os.getcwd(), len(sys.path), len(warnings.filters), os.umask(0o22)],
             [logging.getLogger("left").level, decimal.getcontext().prec, repr(torch.tensor(1 / 3))],
+            [signal.getsignal(signum) for signum in (signal.SIGCHLD, signal.SIGTERM)],
             [torch.get_num_threads(), dist.new_group().group_name, threading.active_count()],
         ]
 
@@ -118,6 +119,8 @@ def test_nothing_that_a_run_changes_in_python_reaches_the_next(tmp_path, monkeyp
         decimal.getcontext().prec = 3
         torch.set_printoptions(precision=1)
         torch.set_num_threads(2)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # as a loader with workers does
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         return os.getpid()
