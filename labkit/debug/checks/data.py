@@ -48,7 +48,7 @@ class _Epoch:
     trainer: Step | None = None  # whose steps came between them
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
     """What a data-parallel model was trained on."""
 
@@ -69,7 +69,7 @@ class Data(Check):
         self._batch: tuple[int, ...] = ()
         self._before_batch = 0, 0  # backward passes and steps
         self._streams: dict[str, _Stream] = {}
-        self._pending: dict[str, list[int]] = {}  # what each stream has seen since the last step
+        self._pending: dict[_Stream, list[int]] = {}  # what each has seen in this step; empty if that is not wanted
         self._agreed: dict[str, dict] = {}  # seeds and splits
         self._splits: weakref.WeakKeyDictionary[Any, dict] = weakref.WeakKeyDictionary()
 
@@ -97,21 +97,22 @@ class Data(Check):
     def _note_inputs(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         for key, model in self.ledger.wrapped.items():
             if model.wrapper() is wrapper and model.group and torch.is_grad_enabled():
-                self._see(key, _INPUTS, (args, kwargs), model.module())
+                self._see_inputs(key, (args, kwargs), model.module())
 
     def on_backward(self, losses: tuple) -> None:
         for key, replica in self.ledger.replicas.items():
             if replica.how == "FSDP" and self._batch:
-                self._see(key, _INPUTS, ())
+                self._see_inputs(key, ())
             elif replica.how == "by hand":  # its inputs are not seen, so its own gradients stand for them
-                self._see(key, _INPUTS, [getattr(entry.tensor(), "grad", None) for entry in list(replica.entries)[:4]])
-        for key in self._pending:
-            self._streams[key].batches += 1
-            self._see(key, _LOSSES, losses)
+                self._see_inputs(key, [getattr(entry.tensor(), "grad", None) for entry in list(replica.entries)[:4]])
+        for stream, seen in self._pending.items():
+            stream.batches += 1
+            if seen:
+                seen[_LOSSES] = hash((seen[_LOSSES], _checksums(losses)))
         if self.ledger.step.by_hand:  # such a step shows too late to end its own pass
             self._end_step()
 
-    def _see(self, key: str, part: int, value: Any, model: nn.Module | None = None) -> None:
+    def _see_inputs(self, key: str, inputs: Any, model: nn.Module | None = None) -> None:
         if key not in self._streams:
             if len(self._streams) >= _MOST_NOTES:
                 return
@@ -120,9 +121,10 @@ class Data(Check):
                 "Dropout" in type(part).__name__ and part.training and vars(part).get("p") for part in parts
             )
             self._streams[key] = _Stream(self._epoch.place if self._epoch else users_place(), has_dropout)
-        stream, seen = self._streams[key], self._pending.setdefault(key, [0, 0, 0])
-        if stream.history.wants(stream.steps + 1):
-            seen[part] = hash((seen[part], _checksums(value)))
+        stream = self._streams[key]
+        seen = self._pending.setdefault(stream, [0, 0, 0] if stream.history.wants(stream.steps + 1) else [])
+        if seen:
+            seen[_INPUTS] = hash((seen[_INPUTS], _checksums(inputs)))
             if self._batch:
                 seen[_BATCH] = hash((seen[_BATCH], self._batch))
 
@@ -133,10 +135,9 @@ class Data(Check):
 
     def _end_step(self) -> None:
         while self._pending:
-            key, seen = self._pending.popitem()
-            stream = self._streams[key]
+            stream, seen = self._pending.popitem()
             stream.steps += 1
-            if stream.history.wants(stream.steps):
+            if seen:
                 stream.history.add(stream.steps, seen)
 
     @after(data.Subset, "__init__")
@@ -180,7 +181,8 @@ class Data(Check):
         def part(name: str) -> dict[int, Any]:
             return {rank: notes[name] for rank, notes in evidence.notes.items()}
 
-        yield from itertools.islice(_same_batches(part("streams")), 1)
+        same_batches = itertools.chain(_same_batches(part("streams"), True), _same_batches(part("streams"), False))
+        yield from itertools.islice(same_batches, 1)
         yield from _disagreements(part("agreed"))
         for first, sites in by_line(part("repeats")):
             summary = f"A sampler that shuffles gave the same order in {first['count']} epochs."
@@ -200,6 +202,7 @@ _OWN_ROWS = (
     "sampler=DistributedSampler(dataset) to the loader, split a stream by rank in its __iter__, or add the rank to "
     "the seed that draws them, wherever that seed is set."
 )
+_OWN_LOSSES = "Unless each takes its own loss of them, only their dropout differs: use a DistributedSampler."
 
 
 def _checksums(value: Any) -> tuple[int, ...]:
@@ -242,8 +245,8 @@ def _workers_copies(epoch: _Epoch) -> Iterator[dict]:
         yield note_of(f"got each of {len(rounds)} batches {epoch.workers} times", epoch.place, workers=epoch.workers)
 
 
-def _same_batches(streams: dict[int, dict[str, dict]]) -> Iterator[Finding]:
-    """Equal inputs are no mistake if each rank takes its own loss of them. Only dropout explains another loss."""
+def _same_batches(streams: dict[int, dict[str, dict]], is_sure: bool) -> Iterator[Finding | str]:
+    """Equal inputs are no mistake if each rank takes its own loss of them. With dropout, there is no telling."""
     for key in dict.fromkeys(key for own in streams.values() for key in own):
         seen = {rank: own[key] for rank, own in streams.items() if key in own}
         histories = {rank: dict(stream["history"]) for rank, stream in seen.items()}
@@ -253,7 +256,8 @@ def _same_batches(streams: dict[int, dict[str, dict]]) -> Iterator[Finding]:
             alike = collections.defaultdict(list)
             for rank, history in histories.items():
                 inputs, batch, loss = history[step]
-                alike[inputs, batch, 0 if batch and seen[rank]["has_dropout"] else loss].append(rank)
+                if is_sure or (batch and seen[rank]["has_dropout"]):
+                    alike[inputs, batch, is_sure and loss].append(rank)
             for rows, ranks in alike.items():
                 for rank in ranks if len(ranks) > 1 else ():
                     twins[rank][step] = rows[:2]
@@ -264,7 +268,11 @@ def _same_batches(streams: dict[int, dict[str, dict]]) -> Iterator[Finding]:
             if len(same) == stream["steps"]:
                 what = f"{stream['batches']} batches"
             sites = [site_at(rank, seen[rank]["place"], "trained on them") for rank in ranks]
-            yield Finding("data", f"{name_ranks(ranks).capitalize()} saw the same {what}.", sites, _OWN_ROWS)
+            summary = f"{name_ranks(ranks)} saw the same {what}"
+            if is_sure:
+                yield Finding("data", f"{summary.capitalize()}.", sites, _OWN_ROWS)
+            else:
+                yield f"{summary}, at {sites[0].location}. {_OWN_LOSSES}"
 
 
 def _is_beyond_chance(same: dict[int, tuple], steps: list[int]) -> bool:

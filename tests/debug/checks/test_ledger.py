@@ -168,10 +168,10 @@ def rebuilt_late():
     fit(DDP(nn.Linear(4, 1)), noise(20), optimizer=optimizer)
 
 
-def no_sampler_and_own_dropout():
+def no_sampler_and_own_dropout(loss):
     rows = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
     torch.manual_seed(dist.get_rank())
-    fit(DDP(nn.Sequential(nn.Linear(4, 4), nn.Dropout())), DataLoader(rows, 8))
+    fit(DDP(nn.Sequential(nn.Linear(4, 4), nn.Dropout())), DataLoader(rows, 8), loss)
 
 
 def same_order_with_augmentation():
@@ -265,7 +265,6 @@ def accumulating_for_a_slower_optimizer():
 PROGRAMS = {
     reseeded_late: ("data", "steps that were compared, from step 20"),
     rebuilt_late: ("gradient", "no gradient in the last 20 of its 70 steps"),
-    no_sampler_and_own_dropout: ("data", "the same 8 batches"),
     same_order_with_augmentation: ("data", "set_epoch"),
     full_graph: None,
     full_graph_stepped_by_hand: None,
@@ -286,6 +285,12 @@ def test_findings_that_need_the_whole_run_or_the_loss(program):
         assert [finding.kind for finding in result.findings] == [kind] and words in str(result.findings[0])
     else:
         assert not result.findings
+
+
+@pytest.mark.parametrize("loss", [torch.mean, lambda out: out[dist.get_rank() :: 2].mean()], ids=["wrong", "right"])
+def test_the_same_batches_are_only_a_fact_where_dropout_hides_whether_the_loss_is_the_same(loss):
+    result = outcome(no_sampler_and_own_dropout, loss)
+    assert not result.findings and any("the same 8 batches, at" in fact for fact in result.facts)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
