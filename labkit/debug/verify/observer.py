@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import functools
 import numbers
+import os
 import pickle
 import random
 import re
@@ -192,11 +193,12 @@ class Observer:
     # Random numbers
 
     def _find_generators(self, module: nn.Module) -> None:
-        """Add the user's own: those that the model holds, and those in the variables of the code that calls it."""
+        """Add the GPUs', those that the model holds, and those in the variables of the code that calls it."""
         namespaces = [vars(part) for part in nn.Module.modules(module)]
         for frame in users_frames(walk(sys._getframe())):
             namespaces += frame.f_globals, frame.f_locals
         found = [value for namespace in namespaces for value in namespace.values() if type(value) in _GENERATORS]
+        found += [generator for generator in torch.cuda.default_generators if generator.device.type == "cuda"]
         self._generators = list(dict.fromkeys(found))
         now = _random_states(self._generators)
         self._random_since = {name: now[name] if "own" in name else self._random_since[name] for name in now}
@@ -310,7 +312,8 @@ def _random_states(generators: list[Any]) -> dict[str, int]:
 
 def _state_of(generator: Any) -> int:
     if isinstance(generator, torch.Generator):
-        return fingerprint(generator.get_state())
+        # A GPU's state does not tell how many numbers were drawn, so it must never look like another process's.
+        return fingerprint(generator.get_state()) + (os.getpid() if generator.device.type == "cuda" else 0)
     if isinstance(generator, np.random.Generator):
         return zlib.crc32(pickle.dumps(generator.bit_generator.state))
     if hasattr(generator, "getstate"):

@@ -1,5 +1,6 @@
 """Turn off what makes a correct step on shards differ from one on the whole batch, and note what was turned off."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,15 +21,16 @@ def hold_steady(note: Callable[[Any], None], autocast: bool) -> None:
     """`note` is told each key of NOTES that applies, and the dtype of each module's output."""
 
     def call(original: Callable, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        reason = _reason_to_evaluate(module)
+        reason, switch = _switch_of(module)
         if reason:
             note(reason)
-            module.training = False
+            was = vars(module)[switch]
+            vars(module)[switch] = type(was)(0)
         try:
             output = original(module, *args, **kwargs)
         finally:
             if reason:
-                module.training = True
+                vars(module)[switch] = was
         if isinstance(output, torch.Tensor) and output.requires_grad:
             note(output.dtype)
         return output
@@ -58,6 +60,7 @@ def hold_steady(note: Callable[[Any], None], autocast: bool) -> None:
         else:
             register(self, state, hook)
 
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or a GPU rounds float32 to 10 bits in convolutions
     wrap(nn.Module, "__call__", call)
     wrap(F, "scaled_dot_product_attention", attention)
     for name in "dropout", "dropout1d", "dropout2d", "dropout3d":
@@ -67,11 +70,14 @@ def hold_steady(note: Callable[[Any], None], autocast: bool) -> None:
         wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", register_comm_hook)
 
 
-def _reason_to_evaluate(module: nn.Module) -> str:
+def _switch_of(module: nn.Module) -> tuple[str, str]:
+    """What is to be turned off in this module, if anything, and the attribute that does so."""
     fields = vars(module)
     if not fields.get("training"):
-        return ""
+        return "", ""
     if fields.get("track_running_stats"):
-        return "BatchNorm"
+        return "BatchNorm", "training"
+    if isinstance(module, nn.RNNBase) and module.dropout:
+        return "dropout", "dropout"  # cuDNN has no backward pass for one that is not training
     drops_paths = type(module).__name__.endswith(("DropPath", "StochasticDepth", "AlphaDropout"))
-    return "dropout" if drops_paths or (isinstance(module, nn.RNNBase) and module.dropout) else ""
+    return "dropout" if drops_paths else "", "training"
