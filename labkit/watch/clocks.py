@@ -15,7 +15,7 @@ class Clocks:
     def __init__(self) -> None:
         self._schedstat = os.open(_SCHEDSTAT, os.O_RDONLY) if os.path.exists(_SCHEDSTAT) else None
         self._cpu = 0 if self._schedstat is None else time.pthread_getcpuclockid(threading.get_ident())
-        self._read_at = self._queued = self._ran = 0.0
+        self._read_at = self._queued = self._ran = self._off_core = 0.0
         if self._schedstat is not None:
             weakref.finalize(self, os.close, self._schedstat).atexit = False
 
@@ -23,7 +23,9 @@ class Clocks:
         """The time, and the seconds that the thread has queued for a core and has run on one."""
         now = time.monotonic()
         if now - self._read_at > _FRESH and self._schedstat is not None:
-            self._queued = int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
-            self._ran = time.clock_gettime(self._cpu)
             self._read_at = now
+            self._ran = time.clock_gettime(self._cpu)
+            if now - self._ran > self._off_core + _FRESH:  # a thread that has kept running has not queued
+                self._off_core = now - self._ran
+                self._queued = int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
         return now, self._queued, self._ran

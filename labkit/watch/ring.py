@@ -4,7 +4,6 @@ The file holds a header, then the signatures as lines of JSON, then the rows, of
 """
 
 import functools
-import itertools
 import math
 import mmap
 import operator
@@ -26,6 +25,7 @@ _COUNTS = struct.Struct("<3q")  # rows written, calls among them, bytes of signa
 _ROW = struct.Struct("<7q9d")
 _TIMES = struct.Struct("<9d")  # the end of a row
 _numbers_of = operator.attrgetter(*(ROW_TYPE.names or ())[1:])  # all of a row but its signature
+_by_clock = operator.itemgetter(0, 3, 6, 1, 4, 7, 2, 5, 8)  # three readings of three clocks, in a row's order
 _SIGNATURES_AT = _HEADER.size + _COUNTS.size
 _ROWS_AT = RING_BYTES - CAPACITY * _ROW.size
 _SPARE = 1 << 16  # for the bare signatures that stand in once the room for full ones is used up
@@ -97,7 +97,7 @@ class Ring:
     def set_times(self, index: int, start: tuple, blocked: tuple, end: tuple) -> None:
         """Each of the three is a reading of the clocks."""
         at = _ROWS_AT + (index % self._capacity + 1) * _ROW.size - _TIMES.size
-        _TIMES.pack_into(self._memory, at, *itertools.chain(*zip(start, blocked, end)))
+        _TIMES.pack_into(self._memory, at, *_by_clock(start + blocked + end))
 
     def number(self, signature: Signature) -> int:
         if (known := self._numbers.get(signature)) is not None:
