@@ -104,7 +104,7 @@ def _labelled(strategies: Any, task: Any, policies: Any) -> dict[str, dict[str, 
         if "strategy" not in variant:
             raise ValueError(f'The variant {label!r} names no strategy. Add "strategy": ... to it.')
         variant["strategy"] = find(variant["strategy"])
-        if isinstance(policies, list | tuple):
+        if isinstance(policies, list | tuple) and "evaluate" not in variant:
             for policy in policies:
                 variants[f"{label}, {policy}" if len(strategies) > 1 else policy] = {"evaluate": policy} | variant
         else:
@@ -129,11 +129,17 @@ def _task_of(source: Any, arguments: dict[str, Any], tasks: dict[tuple, Task]) -
     """Rows with equal arguments get the very same Task, and so the same first weights and the same baseline."""
     if not callable(source):
         return source
-    values = {name: value if isinstance(value, Hashable) else id(value) for name, value in arguments.items()}
-    key = id(source), frozenset(values.items())
+    key = id(source), frozenset((name, _identity(value)) for name, value in arguments.items())
     if key not in tasks:
         tasks[key] = source(**arguments)
     return tasks[key]
+
+
+def _identity(value: Any) -> Hashable:
+    try:
+        return hash(value), value
+    except TypeError:
+        return id(value)
 
 
 def _plain(value: Any) -> Any:

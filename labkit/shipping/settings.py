@@ -101,9 +101,13 @@ def _plot_style() -> dict:
 
 def _pandas_options() -> dict:
     config = library("pandas._config.config")
-    known = config._registered_options
-    values = {name: config.get_option(name) for name in known.keys() - config._deprecated_options}
-    return {name: value for name, value in values.items() if value != known[name].defval}
+    return {name: config.get_option(name) for name in config._registered_options.keys() - config._deprecated_options}
+
+
+def _set_pandas_options(options: dict) -> None:
+    for name, own in _pandas_options().items():
+        if options.get(name, own) != own:
+            library("pandas").set_option(name, options[name])
 
 
 def _recorded_outputs() -> dict:
@@ -147,7 +151,7 @@ _LIBRARY_SETTINGS: dict[str, tuple] = {
         lambda known: library("gymnasium").registry.update(known),
     ),
     "matplotlib": (_plot_style, lambda style: library("matplotlib").rcParams.update(style)),
-    "pandas": (_pandas_options, lambda options: [library("pandas").set_option(*item) for item in options.items()]),
+    "pandas": (_pandas_options, _set_pandas_options),
     "sklearn": (lambda: library("sklearn").get_config(), lambda options: library("sklearn").set_config(**options)),
     "transformers": (lambda: dict(_recorded_outputs()), _set_recorded_outputs),
 }

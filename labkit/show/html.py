@@ -74,9 +74,9 @@ def values_by_rank(values: dict[int, Any], footnote: str) -> Html:
     return block(table(rows), note(footnote))
 
 
-def short_repr(value: Any, longest: int = _LONGEST_VALUE) -> str:
+def short_repr(value: Any) -> str:
     try:
         text = repr(value)
     except Exception:
         return object.__repr__(value)
-    return text if len(text) < longest else f"{text[:longest]} ..."
+    return text if len(text) < _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]} ..."

@@ -152,7 +152,8 @@ def _join_torchrun(plan: Plan, weights: Weights | None, shared: Shared) -> list[
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     report = Report(dist.get_rank())
     if report.rank < plan.workers:  # `single` runs on rank 0 alone
-        _work(Worker(plan, weights, shared, report, range(plan.epochs), device))
+        with seeded(plan.seed):  # this is the user's own process
+            _work(Worker(plan, weights, shared, report, range(plan.epochs), device))
         report.started = 0.0  # the machines' clocks differ, and the ranks left a barrier together
     reports = [report] * dist.get_world_size()
     dist.all_gather_object(reports, report)

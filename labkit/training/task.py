@@ -250,22 +250,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def seed_everything(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
+    for generator in _torchs_generators():
+        generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def _torchs_generators() -> tuple[torch.Generator, ...]:
+    """The GPUs' are among them once CUDA is in use."""
+    return torch.default_generator, *torch.cuda.default_generators
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Borrow the process's random generators, one thread at a time, and give them back as they were."""
-    with _generators_in_use:
-        torch_state = torch.get_rng_state()
-        numpy_state = np.random.get_state()
-        python_state = random.getstate()
+    with _generators_in_use, contextlib.ExitStack() as give_back:
+        for generator in _torchs_generators():
+            give_back.callback(generator.set_state, generator.get_state())
+        give_back.callback(np.random.set_state, np.random.get_state())
+        give_back.callback(random.setstate, random.getstate())
         seed_everything(seed)
-        try:
-            yield
-        finally:
-            torch.set_rng_state(torch_state)
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+        yield

@@ -94,7 +94,6 @@ class Worker:
         plan, shared, report = self.plan, self.shared, self.report
         seed = int(np.random.default_rng([plan.seed, report.rank, self.epochs.start]).integers(1 << 31))
         seed_everything(seed)
-        torch.manual_seed(seed)  # on GPUs too
         with self._until_it_returns as undo:
             if plan.delay or plan.repeatable:
                 hooks.before_call.append(self._before_call)

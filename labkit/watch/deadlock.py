@@ -6,12 +6,13 @@ have stood still, using no CPU, for a moment.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Self
 
 from labkit.common.words import PARENT, counted, name_ranks
 from labkit.watch.findings import Finding, Site, site_at
 from labkit.watch.record import GROUP_MAKING, NOBODY, POINT_TO_POINT, Call, message_channel
-from labkit.watch.status import Status
+from labkit.watch.status import Ending, Status
 
 STILL_SECONDS = 0.25
 _IDLE_SHARE = 0.1  # of one core; gloo's threads poll a little even when nothing happens
@@ -23,6 +24,10 @@ DDP_BUFFERS = (
 
 class Statuses(dict[int, Status]):
     """Those of the ranks that answered, at one moment."""
+
+    @classmethod
+    def at_end(cls, endings: Mapping[int, Ending | None]) -> Self:
+        return cls({rank: ending.status for rank, ending in endings.items() if ending and ending.status})
 
     @functools.cached_property
     def _behind(self) -> dict[tuple[str, int], list[int]]:

@@ -16,8 +16,8 @@ from labkit.watch.registry import Notes, debugger
 from labkit.watch.status import Ending
 
 _UNPAIRED = (
-    "Every member of a group must make every call. On live ranks this one would have paired with a call of some later "
-    "cell, so make it on all of its ranks within one cell or function."
+    "Every member of a group must make every call. Otherwise this one pairs with whichever comes next, so make it on "
+    "all of its ranks within the same script, function or cell."
 )
 
 

@@ -190,6 +190,14 @@ class Record:
         return min((start for start, _ in self.lifetimes.values()), default=0.0)
 
     @property
+    def duration(self) -> float:
+        return max((end for _, end in self.lifetimes.values()), default=0.0) - self.origin
+
+    @property
+    def calls_made(self) -> int:
+        return sum(log.calls_made for log in self.logs.values())
+
+    @property
     def dropped_calls(self) -> int:
         dropped = 0
         for log in self.logs.values():
@@ -245,8 +253,7 @@ class Record:
         paired = table.groupby([table["group_key"], table["op"].isin(GROUP_MAKING), sender, receiver, "tag", "seq"])
         table["meeting"] = paired.ngroup().where(table["seq"] > 0, -1)  # the rows of one call share a number
         all_came = paired["start"].transform("size") >= table["members"].where(~is_message, 2)
-        stopped = max((end for _, end in self.lifetimes.values()), default=0.0) - self.origin
-        until = table["end"].fillna(stopped)
+        until = table["end"].fillna(self.duration)
         ready = paired["start"].transform("max").where(all_came, table["start"].where(table["end"].notna(), until))
         table["waited"] = (np.minimum(ready, until) - table["start"]).where(table["seq"] > 0, 0.0).clip(lower=0)
 

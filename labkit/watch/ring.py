@@ -15,8 +15,9 @@ import time
 import msgspec
 import numpy as np
 
-from labkit.watch.record import ROW_TYPE, VERSION, Call, Log, Signature
+from labkit.watch.record import ROW_TYPE, Call, Log, Signature
 
+VERSION = 1  # of this layout, which recorded folders hold
 CAPACITY = 100_000
 RING_BYTES = 16 << 20  # only the pages that are written take room
 _MAGIC = b"labkit\0\0"
@@ -36,8 +37,9 @@ def ring_bytes(capacity: int) -> int:
 
 
 class Ring:
-    def __init__(self, fd: int, offset: int = 0, capacity: int = CAPACITY) -> None:
-        self._memory, self._capacity = mmap.mmap(fd, ring_bytes(capacity), offset=offset), capacity
+    def __init__(self, fd: int, capacity: int = CAPACITY) -> None:
+        self._memory = mmap.mmap(fd, ring_bytes(capacity))
+        self._capacity = capacity
         self._lock = threading.RLock()
         self._numbers: dict[Signature, int] = {}
         self._rows = self._calls = self._signature_bytes = 0

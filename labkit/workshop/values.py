@@ -78,7 +78,7 @@ def _same_numbers(got: Any, expected: Any) -> bool:
         return False
     if theirs.dtype.kind in "biu":
         return ours.tolist() == theirs.tolist()
-    size = np.nan_to_num(np.abs(theirs)).max(initial=0) or 1
+    size = np.nan_to_num(np.abs(theirs), posinf=0).max(initial=0) or 1
     if getattr(expected, "dtype", None) in (torch.float16, torch.bfloat16):
         return np.allclose(ours, theirs, rtol=0, atol=2 * torch.finfo(expected.dtype).eps * size, equal_nan=True)
     return np.allclose(ours, theirs, rtol=1e-4, atol=np.clip(size / 100, 1e-7, 1e-5), equal_nan=True)

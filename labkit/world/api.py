@@ -250,8 +250,7 @@ class World:
         launch = supervisor.launch
         are_ready = not launch.has_lost_a_rank and all(one.ending and one.takes_more for one in launch.ranks.values())
         if are_ready and launch.counts_calls:
-            endings = {rank: process.ending for rank, process in launch.ranks.items() if process.ending}
-            statuses = Statuses({rank: ending.status for rank, ending in endings.items() if ending.status})
+            statuses = Statuses.at_end({rank: process.ending for rank, process in launch.ranks.items()})
             unpaired = Diagnosis(Record(), supervisor.endings, statuses).unpaired()
             are_ready = unpaired is None
             failure = failure or unpaired
@@ -260,7 +259,7 @@ class World:
             return None
         if are_ready and launch.counts_calls:
             launch.finish_output()
-            has_lost_peer = first_errors(supervisor.endings, True)  # as a call on an old group does
+            has_lost_peer = first_errors(supervisor.endings, lost_peer=True)  # as a call on an old group does
             fate = f"{KEPT} {self._old_groups}".strip() if has_lost_peer else KEPT
         else:
             fate = self._recover(launch)

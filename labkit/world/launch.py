@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from labkit.common.files import anonymous_file
+from labkit.common.files import anonymous_file, close_all
 from labkit.common.frames import Place
 from labkit.common.notices import warn
 from labkit.watch.agreement import AGREEMENT_BYTES
@@ -171,6 +171,7 @@ class Launch:
                 self.mismatched.append(call)
             case Finished(ending, takes_more):
                 process.ending = ending
+                close_all(process.value)  # of work that was interrupted
                 process.value = fds
                 process.takes_more = takes_more
             case Unwatched(reason):
@@ -240,8 +241,7 @@ class Launch:
 
     def statuses(self, give_up: Callable[[], object] = bool) -> Statuses:
         """A worker that has ended may be past answering, so its last status stands."""
-        workers = [process for process in self.ranks.values() if process.is_worker]
-        ended = {one.rank: one.ending.status for one in workers if one.ending and one.ending.status}
+        ended = Statuses.at_end({rank: process.ending for rank, process in self.ranks.items() if process.is_worker})
         statuses = self.ask(self.ranks.keys() - ended.keys(), ("status",), 0.5, give_up) | ended
         for rank, status in statuses.items():
             status.rank = rank  # a worker is numbered anew when it joins a group

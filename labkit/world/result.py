@@ -134,7 +134,7 @@ class Result:
         return {rank: (start - origin, end - origin) for rank, (start, end) in sorted(self._record.lifetimes.items())}
 
     def _summary(self) -> str:
-        calls = counted(sum(log.calls_made for log in self._record.logs.values()), "call")
+        calls = counted(self._record.calls_made, "call")
         cut = f" (the first {self.dropped_calls:,} were cut from the record)" if self.dropped_calls else ""
         findings = ", ".join(finding.kind for finding in self.findings) or "none"
         watched = f"{calls}{cut}, findings: {findings}" if self._record.watched else "not watched"

@@ -134,7 +134,7 @@ class Supervisor:
             return self.crash(launch.dead_ranks)
         if launch.mismatched:
             return self._mismatch(launch.mismatched[0])
-        lost_peers = first_errors(self.endings, True)
+        lost_peers = first_errors(self.endings, lost_peer=True)
         if lost_peers and not errors and (self._since_failure() > _LOST_PEER_PATIENCE or not self.running):
             launch.listen_until(lambda: launch.dead_ranks, 0.1)
             return self.crash(launch.dead_ranks) if launch.dead_ranks else self.diagnosis().error(lost_peers)
@@ -217,7 +217,7 @@ class Supervisor:
         return Diagnosis(self.record(), self.endings, statuses or Statuses(), notes, idle)
 
     def last_diagnosis(self) -> Diagnosis:
-        return self.diagnosis(Statuses({rank: end.status for rank, end in self.endings.items() if end.status}))
+        return self.diagnosis(Statuses.at_end(self.endings))
 
     def warnings(self, diagnosis: Diagnosis) -> list[Finding]:
         """Replicas are compared only if every rank has done the work."""

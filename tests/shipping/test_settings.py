@@ -63,6 +63,16 @@ def test_the_hubs_folder_and_denormal_numbers(monkeypatch, tmp_path):
         torch.set_flush_denormal(False)
 
 
+def test_an_option_of_pandas_that_is_reset_is_reset_on_live_ranks():
+    def precision():
+        return pd.get_option("display.precision")
+
+    with labkit.World(1) as world:
+        with pd.option_context("display.precision", 1):
+            assert world.run(precision).values == [1]
+        assert world.run(precision).values == [precision()]
+
+
 def test_settings_of_other_libraries(monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", gymnasium.spec("CartPole-v1"))
     with (

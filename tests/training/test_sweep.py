@@ -126,3 +126,18 @@ def test_values_of_any_kind_and_functions_that_take_any_name():
 def test_a_bad_sweep_is_refused_before_anything_starts(sweep, words):
     with pytest.raises((TypeError, ValueError), match=words):
         labkit.compare(["single", "ddp"], small_task(model=lambda: pytest.fail("a run began")), sweep=sweep)
+
+
+def test_a_variant_with_a_policy_of_its_own_is_not_labelled_with_another():
+    variants = {"a": "hogwild", "b": {"strategy": "hogwild", "evaluate": "snapshot"}}
+    plans = make_plans(variants, small_task(), {"evaluate": ["end", "pause"]})
+    assert {row: plan.evaluate for row, plan in plans.items()} == {
+        "a, end": "end",
+        "a, pause": "pause",
+        "b": "snapshot",
+    }
+
+
+def test_a_swept_value_need_not_be_hashable():
+    plans = make_plans(["single", "ddp"], lambda shape: small_task(), {}, {"shape": [(1, [2]), (1, [3])]})
+    assert len(plans) == 4 and len({plan.task for plan in plans.values()}) == 2

@@ -15,8 +15,10 @@ import os, psutil, torch, labkit
 from oracle import ADAM, small_task, train
 
 task = small_task(optimizer=ADAM)
+random_state = torch.get_rng_state()
 strategies = ["single", "allreduce", "ddp", "zero", "fsdp"]
 comparison = labkit.compare(strategies, task, ranks=5, seeds=1, epochs=2, batch_size=7)
+assert torch.equal(random_state, torch.get_rng_state())
 refusals = []
 for strategy, options in [("hogwild", {}), (lambda job: job.shared_model(), {}), ("ddp", {"evaluate": "restart"})]:
     try:

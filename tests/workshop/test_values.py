@@ -32,6 +32,7 @@ def test_values_count_and_their_container_does_not(shape, ours, theirs):
         ({"a": np.ones(2), "b": "text"}, {"a": torch.ones(2), "b": "text"}, True),
         ({"a": 1, "b": 2}, {"a": 1}, False),
         (torch.zeros(2), None, False),
+        (torch.tensor([5, torch.inf]).half(), torch.tensor([1, torch.inf]).half(), False),
         (None, 0.0, False),
         ("1", 1, False),
         (1, [1], False),

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -164,6 +165,20 @@ def test_an_interrupt_keeps_the_variables(world, capsys):
     signal.signal(signal.SIGUSR1, before)
     assert "kept their variables" in capsys.readouterr().err and world["kept"] == [10, 11]
     assert_usable(world)
+
+
+def test_an_interrupt_leaves_no_value_behind(world):
+    def interrupt_once_rank_0_has_returned():
+        if world._launch.ranks[0].ending:
+            raise KeyboardInterrupt
+
+    def main():
+        return dist.get_rank() and threading.Event().wait()
+
+    before = psutil.Process().num_fds()
+    with pytest.raises(KeyboardInterrupt):
+        world._perform(main, (), None, None, interrupt_once_rank_0_has_returned)
+    assert psutil.Process().num_fds() == before
 
 
 def test_a_rank_that_cannot_be_freed_restarts_the_world(world, monkeypatch):

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from labkit.common.notices import notice
-from labkit.debug.checks import WARNINGS
 from labkit.debug.recorded.folder import read_folder
 from labkit.debug.recorded.writer import Writer
-from labkit.debug.scripts import script, summary
+from labkit.debug.scripts import flags, script, summary
 from labkit.watch import hooks
 from labkit.watch.findings import FAILURES
 from labkit.world import exiting
+from labkit.world.options import check_ignore
 from labkit.world.result import Result
 
 
@@ -25,10 +25,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     record = commands.add_parser("record", help="under torchrun: run a script, and keep this rank's calls in a folder")
     record.set_defaults(command=_record)
     record.add_argument("--to", type=Path, required=True, metavar="DIR", help="best one that the machines share")
-    record.add_argument("--ignore", action="append", default=[], choices=WARNINGS, help="a kind that is meant")
-    record.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as in python -m")
-    record.add_argument("script")
-    record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    flags.add_script(record)
 
     report = commands.add_parser("report", help="say what happened in a recorded job, or is happening")
     report.set_defaults(command=_report)
@@ -43,14 +40,14 @@ def _record(options: argparse.Namespace) -> int:
             "record is for the ranks that torchrun starts, and RANK or WORLD_SIZE is not set. Use "
             f"`torchrun ... -m labkit record --to {options.to} {options.script}`, or `labkit run` on one machine."
         )
-    if not options.is_module and not Path(options.script).is_file():
-        raise FileNotFoundError(f"There is no script at {options.script}. Give the path of a Python file.")
+    flags.check_script(options)
+    ignore = check_ignore(options.ignore)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler in Python cannot run while the rank waits in a call
     lacking = hooks.install()
     if lacking:
         notice(f"this torch cannot be watched ({lacking}), so no call is recorded.")
     try:
-        writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options.ignore)
+        writer = Writer(options.to, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), ignore)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(f"Cannot record to {options.to}: {error.strerror}. Name a writable folder.") from None
@@ -58,7 +55,7 @@ def _record(options: argparse.Namespace) -> int:
         writer = None
     try:
         with _noting_the_ending(writer) if writer else contextlib.nullcontext():
-            script.run_as_main(options.script, options.arguments, options.is_module)
+            script.run_as_main(options.script, options.arguments, options.module)
     except Exception as error:  # the script's own, so it is printed as Python would, and not as a bad command
         sys.excepthook(type(error), error, error.__traceback__)
         return 1

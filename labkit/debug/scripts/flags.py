@@ -51,15 +51,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="torch threads per rank (default: as under torchrun)")
     add("--no-watch", dest="watch", action="store_false", help="neither record nor check the calls")
     add("--drift-every-step", action="store_true", help="compare DDP replicas after each optimizer step")
-    add("--ignore", action="append", default=[], metavar="KIND", help="a kind of finding that is meant")
     add("--strict", action="store_true", help="exit with 1 after any finding")
     summary.add_outputs(parser)
     add(*_spellings("start-method"), choices=["fork", "spawn"], help="default: spawn, unless PYTHONHASHSEED is set")
     grace = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")
     add(*_spellings("shutdown-timeout"), type=float, default=grace, metavar="SECONDS", help="to end after a signal")
-    add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
-    add("script")
-    add("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    add_script(parser)
 
     add("--standalone", action="store_true", help=argparse.SUPPRESS)
     add(*_spellings("master-port"), type=int, help=argparse.SUPPRESS)
@@ -69,6 +66,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(*_spellings(name), *{"redirects": ["-r"], "tee": ["-t"]}.get(name, []), dest=name, help=argparse.SUPPRESS)
     for name in _TORCHRUN_SWITCHES:
         add(*_spellings(name), dest=name, action="store_true", help=argparse.SUPPRESS)
+
+
+def add_script(parser: argparse.ArgumentParser) -> None:
+    """What `labkit record` takes too."""
+    add = parser.add_argument
+    add("--ignore", action="extend", type=_words, default=[], metavar="KIND", help="a kind of finding that is meant")
+    add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
+    add("script")
+    add("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def check_script(flags: argparse.Namespace) -> None:
+    if not flags.module and not Path(flags.script).is_file():
+        raise FileNotFoundError(f"There is no script at {flags.script}. Give the path of a Python file.")
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _spellings(name: str) -> list[str]:
@@ -88,16 +103,13 @@ class Script:
 def read_flags(flags: argparse.Namespace, ranks: int | None = None) -> Script:
     """Check the flags of `add_flags`. `ranks` takes the place of --ranks."""
     _refuse_what_cannot_apply(flags)
-    if not flags.module and not Path(flags.script).is_file():
-        raise FileNotFoundError(f"There is no script at {flags.script}. Give the path of a Python file.")
+    check_script(flags)
     gpus = 0 if flags.gpus is None else whole_number("--gpus", flags.gpus)
     ranks = ranks or _count_ranks(flags.ranks, gpus or 2 * flags.cpu)
     if flags.cpu and not gpus:
         gpus = max(ranks, 2)
-    ignore = ",".join(flags.ignore).replace(",", " ").split()
-    options = check_options(
-        ranks, "gloo", None, _count_threads(flags, ranks), flags.watch, flags.drift_every_step, ignore
-    )
+    threads = _count_threads(flags, ranks)
+    options = check_options(ranks, "gloo", None, threads, flags.watch, flags.drift_every_step, flags.ignore)
     # Forks share one hash seed, which would hide a bug that torchrun has. With a fixed seed there is none to hide.
     has_fixed_seed = os.environ.get("PYTHONHASHSEED", "").isdecimal()
     options = dataclasses.replace(

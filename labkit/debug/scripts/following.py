@@ -222,13 +222,13 @@ class Workers:
                 worker.exit_status = answers.get(self._script.rank)
                 if worker.exit_status not in (None, 0, -signal.SIGTERM):  # otherwise it left, or was told to
                     return self._supervisor.crash([worker])
-        lost_peers = first_errors(endings, True)
+        lost_peers = first_errors(endings, lost_peer=True)
         return (self._skipped_call() or diagnosis.error(lost_peers)) if lost_peers else None
 
     def _skipped_call(self) -> Finding | None:
         """A worker that returns early exits, so those that wait for it get a lost connection in place of a hang."""
         ended = {rank: process.ending for rank, process in self._launch.ranks.items() if process.ending}
-        statuses = Statuses({rank: ending.status for rank, ending in ended.items() if ending.status})
+        statuses = Statuses.at_end(ended)
         returned = {rank: ending for rank, ending in ended.items() if not ending.failure}
         stuck = {
             rank: call

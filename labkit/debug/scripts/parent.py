@@ -16,6 +16,7 @@ import os
 import pickle
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -40,6 +41,7 @@ from labkit.world.torch_internals import spawn_target
 
 _PLUMBING = "multiprocessing", "torch.multiprocessing", "concurrent.", "threading", "labkit.", "contextlib"
 _LIGHTNING = "lightning", "lightning_fabric", "pytorch_lightning"
+_ENDING = signal.SIGTERM, signal.SIGKILL, signal.SIGINT  # any other signal is taken to be a message
 
 _script_pid = 0
 _running: dict[int, Any] = {}  # the Popen of each worker that has not been waited for, by pid
@@ -187,7 +189,7 @@ def _is_users_script(words: list[str], folder: Any) -> bool:
 
 
 def _dismiss(send: Callable, popen: Any, signum: int) -> None:
-    if popen.pid in _running and popen.returncode is None and attach.link:
+    if signum in _ENDING and popen.pid in _running and popen.returncode is None and attach.link:
         done, far_end = os.pipe()
         attach.tell(Dismissed(popen.pid), far_end)
         os.close(far_end)

@@ -35,10 +35,10 @@ def _writable(name: str) -> Path:
     return path
 
 
-def conclude(result: Result, options: argparse.Namespace, stream: TextIO, more_json: dict | None = None) -> None:
+def conclude(result: Result, options: argparse.Namespace, stream: TextIO) -> None:
     """Write the files that `options` asks for, and print the findings and the closing lines."""
     if options.json:
-        write_json(result, options.json, more_json)
+        write_json(result, options.json)
     if options.trace:
         write_trace(result, options.trace)
     for finding in result.findings:
@@ -60,13 +60,12 @@ def closing_lines(result: Result) -> list[str]:
 
 def _traffic(result: Result) -> list[str]:
     record = result._record
-    seconds = max((end for _, end in record.lifetimes.values()), default=record.origin) - record.origin
     has_workers = PARENT in record.lifetimes
     who = counted(len(record.lifetimes) - 1, "worker") if has_workers else counted(len(result.values), "rank")
-    ranks = f"{who}, {seconds:.1f} s"
+    ranks = f"{who}, {record.duration:.1f} s"
     if not record.watched:
         return [f"{ranks}, not watched."]
-    made = sum(log.calls_made for log in record.logs.values())
+    made = record.calls_made
     if not made and has_workers:
         return [f"{ranks}, with no call to torch.distributed."]
     if not made:
@@ -130,7 +129,7 @@ def write_json(result: Result, path: Path, more: dict | None = None) -> None:
 def write_trace(result: Result, path: Path) -> None:
     """Chrome's format: a process per rank, and an event per call, span, step or evaluation, in microseconds."""
     record = result._record
-    stopped = max((end for _, end in record.lifetimes.values()), default=0.0) - record.origin
+    stopped = record.duration
     columns = ["rank", "kind", "op", "start", "end", "waited", "bytes", "dtype", "group", "seq", "location", "source"]
     tracks: dict[int, list[float]] = {rank: [] for rank in record.lifetimes}
     with path.open("wb") as file:

@@ -261,6 +261,7 @@ def idiom_asking_a_tensor_where_it_is():
     here, there = torch.ones(2), torch.ones(2).cuda()
     assert (here.device.type, here.is_cuda, here.get_device()) == ("cpu", False, -1)
     assert (there.device, there.is_cuda, there.get_device()) == (DEVICE, True, RANK)
+    assert here.is_cpu and not there.is_cpu
     for follows in (here.to(there.device), here.to(there), here.type_as(there), there.new_ones(2), there[[0, 1]]):
         assert (follows + there).device == DEVICE and here.device.type == "cpu"
     with torch.cuda.device(1 - RANK):

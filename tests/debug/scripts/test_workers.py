@@ -294,6 +294,19 @@ def test_a_worker_that_the_parent_ends_has_not_failed_and_keeps_its_findings(run
     assert (ran.status, ran.kinds, set(ran.sources)) == (0, ["strided"], {0, 1}), ran.err
 
 
+def test_a_worker_that_got_a_harmless_signal_can_still_fail(run):
+    ran = run("""
+        if sys.argv[1:]:
+            input()
+            join(0, size=1)
+            raise ValueError("the worker's own")
+        worker = subprocess.Popen([sys.executable, "job.py", "work"], stdin=subprocess.PIPE)
+        worker.send_signal(signal.SIGCONT)
+        worker.communicate(b"go")
+    """)
+    assert (ran.status, ran.kinds) == (1, ["error"]), ran.err
+
+
 def test_such_a_script_on_several_ranks_is_told_so_once(run):
     ran = run("launch(join, 2, 29501 + int(os.environ['RANK']))", "--ranks", "2")
     assert ran.status == 0 and ran.err.count("Use --ranks 1") == 1

@@ -124,7 +124,7 @@ class OnCpu(TorchFunctionMode):
             if "device" in kwargs:
                 kwargs["device"] = _as_name(kwargs["device"])
             return func(*map(_as_name, args[:1]), *args[1:], **kwargs)
-        if name in ("device", "is_cuda", "get_device", "numpy") and is_script(caller) and not args[0].is_meta:
+        if name in ("device", "is_cuda", "is_cpu", "get_device", "numpy") and is_script(caller) and not args[0].is_meta:
             return _answer(name, *args, **kwargs)
         if name == "device" and _MOVES_TENSORS.search(caller.f_code.co_filename):
             forget(args)
@@ -166,9 +166,9 @@ def _answer(question: str, tensor: torch.Tensor, force: bool = False) -> Any:
         return tensor.numpy(force=force)
     if device == UNKNOWN:
         device = gpus.presumed
-    if question == "get_device":
-        return -1 if device == CPU else device.index
-    return device if question == "device" else device != CPU
+    is_cpu = device == CPU
+    answers = {"device": device, "is_cpu": is_cpu, "is_cuda": not is_cpu, "get_device": -1 if is_cpu else device.index}
+    return answers[question]
 
 
 def _destination(name: str, named: Any, means_cpu: bool) -> tuple[torch.device, Any]:
