@@ -137,7 +137,10 @@ def _read_sweep(words: list[str]) -> dict[str, list]:
         name, _, values = word.partition("=")
         if not values or name in sweep:
             raise ValueError(f"--sweep takes each name once, with its values, as in ranks=1,2,4; got {word!r}.")
-        sweep[name] = [_read_value(value.strip()) for value in values.split(",") if value.strip()]
+        try:
+            sweep[name] = ast.literal_eval(f"[{values}]")
+        except (ValueError, SyntaxError):  # there are bare words among them
+            sweep[name] = [_read_value(value.strip()) for value in values.split(",") if value.strip()]
     return sweep
 
 

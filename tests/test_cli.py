@@ -10,7 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import labkit
-from labkit.cli import main
+from labkit.cli import _read_sweep, main
 
 ROOT = Path(__file__).parents[1]
 
@@ -98,3 +98,10 @@ def test_installed_away_from_the_checkout(source, tmp_path, capsys):
     assert set(sheet.cells[-1].outputs[0].text.split()) == {str(site / "labkit" / "__init__.py")} != {labkit.__file__}
     assert main(["progress", str(tmp_path / "mine")]) == 0
     assert capsys.readouterr().out.split()[-3:] == ["total", "passed", "8"]
+
+
+def test_a_swept_value_may_hold_commas():
+    assert _read_sweep(["every={'0':2,'2':3},None", "lock=none,step"]) == {
+        "every": [{"0": 2, "2": 3}, None],
+        "lock": ["none", "step"],
+    }

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from labkit import strategies as built_in
+from labkit.common.tensors import leaves
 from labkit.training.comparison import COLUMNS
 from labkit.training.needs import name_of, needs_of, unknown
 from labkit.training.plan import SETTINGS, Plan, at_most
@@ -39,6 +40,8 @@ def make_plans(
     strategies: Iterable[Strategy] | Mapping[str, Variant], task: Any, common: dict, sweep: Mapping | None = None
 ) -> dict[str, Plan]:
     sweep = _check_sweep({} if sweep is None else sweep)
+    if "evaluate" in sweep and isinstance(common.get("evaluate"), list | tuple):
+        raise ValueError("evaluate is both swept and given as a list. Put all its values in one of the two.")
     variants = _labelled(strategies, task, common.get("evaluate"))
     functions = [variant[part] for variant in variants.values() for part in ("strategy", "task")]
     names = itertools.chain(common, sweep, *variants.values())
@@ -129,17 +132,11 @@ def _task_of(source: Any, arguments: dict[str, Any], tasks: dict[tuple, Task]) -
     """Rows with equal arguments get the very same Task, and so the same first weights and the same baseline."""
     if not callable(source):
         return source
-    key = id(source), frozenset((name, _identity(value)) for name, value in arguments.items())
+    values = sorted(arguments.items())
+    key = id(source), repr(values), *(leaf if isinstance(leaf, Hashable) else id(leaf) for leaf in leaves(values))
     if key not in tasks:
         tasks[key] = source(**arguments)
     return tasks[key]
-
-
-def _identity(value: Any) -> Hashable:
-    try:
-        return hash(value), value
-    except TypeError:
-        return id(value)
 
 
 def _plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.scale import SymmetricalLogScale
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, NullLocator, StrMethodFormatter
 from matplotlib.transforms import ScaledTranslation
 
@@ -63,6 +64,7 @@ class SweptRow(NamedTuple):
     swept: dict[str, Any]  # None for a name that it ignores
     value: float
     by_seed: pd.Series
+    diverged: int  # how many of its runs
 
 
 def looks(strategies: Mapping[str, str]) -> dict[str, dict]:
@@ -147,6 +149,7 @@ def draw_sweep(rows: list[SweptRow], x: str, y: str, conditions: str, ideal_from
     for row in rows:
         others = [f"{name}={value}" for name, value in row.swept.items() if name != x and value is not None]
         lines.setdefault(", ".join([row.variant, *others]), []).append(row)
+    lines = {label + _where_diverged(same, x): same for label, same in lines.items()}
     styles = looks({label: same[0].strategy for label, same in lines.items()})
     ideal = {"color": GREY, "linestyle": ":"}
     figure, (part,) = _with_legend(styles | ({"ideal": ideal} if ideal_from else {}), [3.3])
@@ -155,8 +158,9 @@ def draw_sweep(rows: list[SweptRow], x: str, y: str, conditions: str, ideal_from
     values = list(dict.fromkeys(row.swept[x] for row in rows if row.swept[x] is not None))
     is_number = all(type(value) in (int, float) for value in values)
     places = {value: value if is_number else index for index, value in enumerate(values)}
-    if is_number and not ideal_from and 0 < 10 * min(values) <= max(values):
-        axes.set_xscale("log")
+    least = min(filter(None, values), default=0) if is_number else 0  # but for zero
+    if not ideal_from and 0 < 10 * least <= max(places.values()):
+        axes.set_xscale(SymmetricalLogScale(axes.xaxis, linthresh=least) if 0 in values else "log")
     for index, (label, same) in enumerate(lines.items()):
         # A row that ignores the name holds for all its values.
         points = sorted(
@@ -175,11 +179,20 @@ def draw_sweep(rows: list[SweptRow], x: str, y: str, conditions: str, ideal_from
     if ideal_from:
         axes.plot(sorted(values), np.divide(sorted(values), ideal_from), label="ideal", **ideal)
     axes.autoscale()
-    axes.set_xticks(list(places.values()), [literal(textwrap.fill(str(value), 18)) for value in values])
+    axes.set_xticks(list(places.values()), [literal(textwrap.fill(_short(value), 18)) for value in values])
     axes.xaxis.set_minor_locator(NullLocator())
     tidy(axes, f"{y} against {x}", xlabel=literal(x), ylabel=_NAMES.get(y, y))
     _say_conditions(figure, conditions + " (bars: range over the seeds)")
     return figure
+
+
+def _where_diverged(rows: list[SweptRow], x: str) -> str:
+    values = [_short(row.swept[x]) for row in rows if row.diverged and row.swept[x] is not None]
+    return f" (diverged at {listed(values)})" if values else ""
+
+
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) and len(str(value)) > 8 else str(value)
 
 
 def _with_legend(styles: Mapping[str, dict], heights: list[float]) -> tuple[Figure, list]:

@@ -50,6 +50,8 @@ class Comparison:
         `seconds` and `samples` are medians over the seeds, in which a seed that never got there counts as the slowest.
         So they are NaN unless more than half did. `reached` is the share of the seeds that did.
         """
+        import pandas as pd
+
         if len(target) != 1 or not target.keys() <= set(_SCORES):
             raise TypeError("time_to takes one target, such as metric=0.9, loss=0.1 or val_loss=0.1.")
         ((name, value),) = target.items()
@@ -62,8 +64,8 @@ class Comparison:
             firsts = np.array([_first_at(run, name, float(value)) for run in runs])
             medians = np.nan_to_num(np.median(firsts, axis=0), posinf=math.nan)
             rows.append([*medians, np.isfinite(firsts[:, 0]).mean()])
-        seconds, samples, reached = np.transpose(rows)
-        return self._swept.assign(seconds=seconds, samples=samples, reached=reached)
+        times = pd.DataFrame(rows, self._swept.index, ["seconds", "samples", "reached"])
+        return self._swept.rename(columns={name: f"{name}_swept" for name in times}).join(times)
 
     def plot(self, beside: "Comparison | None" = None, *, x: str | None = None, y: str | None = None) -> "Figure":
         """The learning curves against samples and seconds, and where the time went. `beside` adds a second column.
@@ -94,6 +96,7 @@ class Comparison:
                 setting.swept,
                 self.table[y][label],
                 self._by_run[y][[label]],
+                self.table["diverged"][label],
             )
             for label, setting in self._settings.items()
         ]

@@ -60,7 +60,8 @@ def run_all(
 
     for seed in seeds:
         first_weights: dict[Task, Weights] = {}
-        for label, plan in plans.items():
+        # The baselines come first, so that a comparison that ends early has the right speed-ups.
+        for label, plan in sorted(plans.items(), key=lambda item: not item[1].needs.one_rank):
             run = _carry_out(dataclasses.replace(plan, seed=seed), first_weights, functools.partial(on_tick, label))
             runs[label].append(run)
     return runs

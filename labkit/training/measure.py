@@ -47,7 +47,7 @@ def make_run(
         scorer = scorer._replace(batch_size=max(plan.batch_size, plan.probe.cheap_rows))
     end = Point(offered, max(interval.end for interval in intervals) - origin, final)
     with evaluating(model):
-        history = _history(plan, scorer, model, _points(plan, model, workers, origin, end), samples)
+        history = _history(plan, scorer, model, _points(plan, model, workers, origin, end), workers)
     evaluations = _evaluations(plan, model, reports, origin)
     best_epoch, best = next((report.best for report in reports if report.best), (None, final))
     val_loss, metric = plan.scorer.validate(load(model, best))
@@ -144,17 +144,28 @@ def _points(plan: Plan, model: nn.Module, workers: list[Report], origin: float, 
     return [first._replace(seconds=0.0), *between, end]
 
 
-def _history(plan: Plan, scorer: Scorer, model: nn.Module, points: list[Point], trained_on: int) -> pd.DataFrame:
+def _history(plan: Plan, scorer: Scorer, model: nn.Module, points: list[Point], workers: list[Report]) -> pd.DataFrame:
     most = plan.probe.curve_rows(plan.rows * plan.epochs)
     rows = []
     latest = 0.0
     for offered, seconds, weights in points:
         load(model, weights)
         latest = max(latest, seconds)  # two workers may have kept points at one moment
-        samples = offered * trained_on // (points[-1].samples or 1)
+        samples = offered - _skipped(
+            plan, workers, offered if offered < points[-1].samples else plan.rows * plan.epochs
+        )
         scores = scorer.training_loss(model, most), *scorer.validate(model, most)
         rows.append((offered / plan.rows, samples, latest, *scores))
     return _table(rows, epoch=float, samples=int, seconds=float, loss=float, val_loss=float, metric=float)
+
+
+def _skipped(plan: Plan, workers: list[Report], offered: int) -> int:
+    """How many of the first rows were not trained on."""
+    if not any(report.samples for report in workers):  # the strategy trains in some way of its own
+        return 0
+    epochs, rows = divmod(offered, plan.rows)
+    steps = epochs * plan.steps_per_epoch + rows // plan.batch_size
+    return sum(count for report in workers for step, count in report.skipped.items() if step <= steps)
 
 
 def _table(rows: list[tuple], **columns: type) -> pd.DataFrame:

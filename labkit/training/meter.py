@@ -71,12 +71,14 @@ class Meter:
         self._samples_memory = step % self._sample_every == 2 % self._sample_every
         self.note_read()
 
-    def end_batch(self, shard: Shard) -> None:
+    def end_batch(self, step: int, shard: Shard) -> None:
         if self._samples_memory:
             self._peak.sample_between_steps()
         self._report.offered += shard.samples
         if self._is_trained_on:
             self._report.samples += shard.samples
+        else:
+            self._report.skipped[step] = shard.samples
         self._shared.samples[self._report.rank] += shard.samples
 
     def on_loss(self, y: Any, ran_out: bool) -> float:

@@ -20,10 +20,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from labkit.common.tensors import leaves, map_leaves, tensors_in
+from labkit.common.tensors import fingerprint, leaves, map_leaves, tensors_in
 from labkit.training.optimizers import gradient_norm
 from labkit.training.scoring import FEWEST_ROWS, MOST_ROWS, Scorer, sample
-from labkit.training.task import CPU, Task, evaluating, fetch, is_plain, loss_on, moved, one_number, seeded, weight_of
+from labkit.training.task import (
+    CPU,
+    Task,
+    evaluating,
+    fetch,
+    is_plain,
+    loss_on,
+    moved,
+    one_number,
+    random_states,
+    seeded,
+    weight_of,
+)
 from labkit.training.weights import device_of
 
 _CHEAP = 2_000_000  # so many activations take a few milliseconds
@@ -50,14 +62,18 @@ def probe(task: Task, model: nn.Module, batch_size: int) -> Probe:
     rows = _choose_rows(task, min(max(batch_size, 12), 64))
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
     without_cudnn = torch.backends.cudnn.flags(enabled=False) if device_of(model) != CPU else contextlib.nullcontext()
+    in_training = [module for module in model.modules() if module.training]
     with evaluating(model), without_cudnn:
         activations = _count_activations(task, model, rows)
+        _as_later_in_training(task, model, rows, in_training)
         is_sum, error, is_loss_at_fault = _combination(task, model, rows)
+        model.eval()
     Scorer(task, batch_size, is_sum).validate(model, FEWEST_ROWS)
 
     refusal = ""
     has_class_weights = isinstance(task.loss, nn.CrossEntropyLoss | nn.NLLLoss) and task.loss.weight is not None
-    if has_class_weights and not is_sum:  # the probe batch may lack the rare class
+    # The probe batch may lack the rare class. With probabilities for targets, such a loss is a plain mean.
+    if has_class_weights and not is_sum and not fetch(task, task.train, rows, model)[1].is_floating_point():
         is_loss_at_fault |= len(task.loss.weight.unique()) > 1  # type: ignore[attr-defined]
     if is_loss_at_fault and task.weight is None:
         refusal = (
@@ -118,6 +134,20 @@ def _count_activations(task: Task, model: nn.Module, rows: np.ndarray) -> int:
                 error.add_note("The model and the loss each get the dict of a batch. To split it, give collate=.")
             raise
     return sum(sizes)
+
+
+def _as_later_in_training(task: Task, model: nn.Module, rows: np.ndarray, in_training: list[nn.Module]) -> None:
+    """Bring out terms of the loss that weights of zero hide, or that the user's own modules add only in training."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and not parameter.any():
+            parameter.normal_(std=0.05)
+    x, _ = moved(fetch(task, task.train, rows, model), device_of(model))
+    for module in in_training:  # but not torch's own, since dropout and BatchNorm are known not to add up
+        module.training = not str(getattr(module.forward, "__module__", "torch.")).startswith("torch.")
+    before = fingerprint([*model.buffers()]), random_states()
+    model(x)
+    if before != (fingerprint([*model.buffers()]), random_states()):  # the shards could not add up, whatever the loss
+        model.eval()
 
 
 def _combination(task: Task, model: nn.Module, rows: np.ndarray) -> tuple[bool, float, bool]:

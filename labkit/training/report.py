@@ -40,6 +40,7 @@ class Report:
     handovers: list[float] = field(default_factory=list)  # when labkit took over from the strategy, and gave back
     offered: int = 0  # rows
     samples: int = 0  # those of them that the strategy trained on
+    skipped: dict[int, int] = field(default_factory=dict)  # the others, by step
     waiting: float = 0.0  # for locks and queues; the record has the waits in collectives
     communication: float = 0.0  # likewise
     bytes_put: int = 0

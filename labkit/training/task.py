@@ -5,6 +5,7 @@ import copy
 import functools
 import math
 import numbers
+import pickle
 import random
 import secrets
 import threading
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
-from labkit.common.tensors import map_leaves
+from labkit.common.tensors import fingerprint, map_leaves
 from labkit.world.options import whole_number
 
 CPU = torch.device("cpu")
@@ -254,6 +255,12 @@ def seed_everything(seed: int) -> None:
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def random_states() -> tuple:
+    """Changes whenever a default generator is drawn from."""
+    states = [generator.get_state() for generator in _torchs_generators()]
+    return fingerprint(states), pickle.dumps(np.random.get_state()), random.getstate()
 
 
 def _torchs_generators() -> tuple[torch.Generator, ...]:

@@ -148,7 +148,7 @@ class Worker:
                     if slowness:
                         time.sleep(slowness)
                     yield batch
-                    self.meter.end_batch(shard)
+                    self.meter.end_batch(self.step, shard)
                 if epoch != self.epochs[-1] and plan.policy.each_epoch:
                     if not plan.policy.others_train:
                         self.turns.meet()
@@ -243,6 +243,7 @@ class Worker:
             # Replicas that part and meet again, as in local SGD, are scored by their mean in between.
             may_have_parted = agree and self.plan.needs.combines != "gradients" and self._is_same_on_all(len(later))
             if may_have_parted and not self._is_same_on_all(fingerprint(later)):
+                report.combines_gradients = False
                 for point in later:
                     replica.averaged(point.weights)
         if report.rank > 0 and not replica.is_asynchronous:

@@ -34,6 +34,29 @@ class InHalf(nn.Sequential):
             return super().forward(x).float()
 
 
+class Balanced(nn.Linear):
+    """Adds a term over the whole batch, but only in training."""
+
+    def __init__(self, noise=0.0):
+        super().__init__(4, 3)
+        self.noise = noise
+
+    def forward(self, x):
+        output = nn.functional.dropout(super().forward(x), self.noise, self.training)
+        return output - output.mean(0) if self.training else output
+
+
+def zeros():
+    model = nn.Linear(4, 3)
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    return model
+
+
+def with_variance(output, y):
+    return cross_entropy(output, y) + 3 * output.var(0, correction=0).sum()
+
+
 def verdict(task, batch_size=16):
     torch.manual_seed(0)
     found = probe(task, task.model(), batch_size)
@@ -75,6 +98,30 @@ def test_what_the_probe_finds(changes, expected):
 class Pooled(nn.Embedding):
     def forward(self, x):
         return super().forward(x).mean(1)  # over the padding too
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"model": lambda: nn.Sequential(Balanced(), nn.Dropout())}, "refused"),
+        ({"model": lambda: Balanced().eval()}, "mean"),
+        ({"model": lambda: Balanced(noise=0.5)}, "mean"),  # a documented limit
+        ({"model": zeros, "loss": with_variance}, "refused"),
+        ({"model": zeros}, "mean"),
+        ({"loss": nn.CrossEntropyLoss(WEIGHTS), "train": TensorDataset(X, X[:, :3].softmax(1)), "val": None}, "mean"),
+    ],
+)
+def test_the_probe_sees_the_loss_as_training_will(changes, expected):
+    assert verdict(small_task(**changes)) == expected
+
+
+def test_a_strategy_whose_replicas_part_has_combined_no_gradients():
+    def average_at_the_end(job):
+        labkit.strategies.single(job)
+        for parameter in job.model.parameters():
+            torch.distributed.all_reduce(parameter.data.div_(job.ranks))
+
+    assert not train(average_at_the_end, small_task(loss=contrastive, weight=len)).findings
 
 
 def test_a_model_that_sees_its_padding_is_no_fault_of_the_loss():

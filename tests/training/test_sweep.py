@@ -141,3 +141,52 @@ def test_a_variant_with_a_policy_of_its_own_is_not_labelled_with_another():
 def test_a_swept_value_need_not_be_hashable():
     plans = make_plans(["single", "ddp"], lambda shape: small_task(), {}, {"shape": [(1, [2]), (1, [3])]})
     assert len(plans) == 4 and len({plan.task for plan in plans.values()}) == 2
+
+
+def test_rows_have_one_task_only_if_their_values_are_alike():
+    variants = {"a": {"strategy": "single", "sizes": [1, 2]}, "b": {"strategy": "ddp", "sizes": [1, 2]}}
+    plans = make_plans(variants, lambda sizes, share: small_task(), {}, {"share": [1, 1.0]})
+    assert plans["a, share=1"].task is plans["b, share=1"].task is not plans["b, share=1.0"].task
+
+
+def test_a_list_of_policies_does_not_hide_a_sweep_of_them():
+    with pytest.raises(ValueError, match="both swept and given"):
+        make_plans(["hogwild"], small_task(), {"evaluate": ["end", "pause"]}, {"evaluate": ["one_worker"]})
+
+
+def test_a_swept_name_may_be_a_column_of_time_to():
+    study = labkit.compare(
+        "single", lambda samples: small_task(samples), seeds=1, sweep={"samples": [9]}, progress=False
+    )
+    assert study.time_to(loss=math.inf)[["samples_swept", "samples"]].values.tolist() == [[9, 0]]
+
+
+def test_each_point_counts_the_rows_that_had_been_trained_on():
+    def skips_its_last_epoch(job):
+        optimizer = job.optimizer(job.model.parameters())
+        for x, y in job.batches:
+            if job.epoch < 3:
+                optimizer.zero_grad()
+                job.loss(job.model(x), y).backward()
+                optimizer.step()
+
+    history = labkit.train(skips_its_last_epoch, small_task(), ranks=1, epochs=3, batch_size=7, progress=False).history
+    assert history["samples"].tolist() == (history["epoch"] * 22).round().clip(upper=44).tolist()
+
+
+def test_a_comparison_that_ends_early_has_its_baseline():
+    def fails(job):
+        raise KeyError
+
+    with pytest.raises(labkit.WorldError) as stopped:
+        labkit.compare(["ddp", fails, "single"], small_task(), progress=False)
+    assert stopped.value.comparison.table["speedup"]["single"] == 1
+
+
+def test_a_sweep_of_rates_is_readable_and_says_where_it_diverged():
+    rates = [0, *np.logspace(-2, 0, 5), 1e38]
+    study = labkit.compare("single", make_task, seeds=1, sweep={"lr": rates}, progress=False)
+    figure = study.plot(x="lr", y="loss")
+    assert [tick.get_text() for tick in figure.axes[0].get_xticklabels()][:3] == ["0", "0.01", "0.0316"]
+    assert figure.axes[0].get_xscale() == "symlog"
+    assert figure.subfigs[0].legends[0].texts[0].get_text() == "single (diverged at 1e+38)"
