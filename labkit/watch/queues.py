@@ -5,6 +5,7 @@ ever. And a process cannot end until its feeder has written everything.
 """
 
 import collections
+import multiprocessing.queues
 import os
 import sys
 import traceback
@@ -24,6 +25,7 @@ def install() -> list[patches.Patch]:
     return [
         patches.wrap(Queue, "put", _put),
         patches.replace(Queue, "_on_queue_feeder_error", lambda show: staticmethod(_noting(show))),
+        patches.wrap(multiprocessing.queues, "info", _on_error_at_exit),
     ]
 
 
@@ -35,13 +37,23 @@ def _put(put: Callable, queue: Queue, obj: Any, *args: Any, **kwargs: Any) -> No
 
 def _noting(show: Callable) -> Callable:
     def on_error(error: BaseException, item: Any) -> None:
-        puts = list(_puts)
-        if puts and not _dropped:
-            place = dict(puts).get(id(item), puts[-1][1])
-            _dropped.append((place, traceback.format_exception_only(error)[-1].strip()[:500]))
+        _note_dropped(error, item)
         show(error, item)
 
     return on_error
+
+
+def _on_error_at_exit(log: Callable, message: str, error: BaseException) -> None:
+    """Once its process is ending, a feeder only logs its error."""
+    _note_dropped(error, None)
+    log(message, error)
+
+
+def _note_dropped(error: BaseException, item: Any) -> None:
+    puts = list(_puts)
+    if puts and not _dropped:
+        place = dict(puts).get(id(item), puts[-1][1])
+        _dropped.append((place, traceback.format_exception_only(error)[-1].strip()[:500]))
 
 
 def notes() -> dict[str, Any]:

@@ -88,7 +88,9 @@ class Drift(Check):
         for key, replica in self.ledger.replicas.items():
             if replica.may_differ or replica.entries.keys().isdisjoint(step.entries):
                 continue
-            own = self._progress.get(replica) or self._progress.setdefault(replica, _Progress())
+            own = self._progress.get(replica)
+            if own is None:  # gradients that are averaged by hand may show that only after some steps
+                own = self._progress[replica] = _Progress(0 if isinstance(replica, Wrapped) else step.number - 1)
             own.steps += 1
             own.is_used = False
             own.lines.setdefault(step.place, own.steps)

@@ -17,6 +17,7 @@ from labkit.common.torch_internals import local_part
 from labkit.debug.checks.samples import checksum, sample, window
 from labkit.debug.checks.torch_internals import memory_name, version
 
+PILED_UP = 4  # steps whose gradients are summed, beyond which it is no accident
 _numbers = itertools.count()
 
 
@@ -38,6 +39,9 @@ class Entry:
         self.has_optimizer = False  # whether one that holds it has begun a step
         self.summed = 0  # how many steps' gradients are added up in its .grad
         self.applied = 0  # how many steps have applied that same .grad
+        self.has_piled_up = False  # whether both of those have ever been too many
+        self.has_nan = False  # at the last look
+        self.is_handed_on = False  # whether a process that may have a copy of it has been started
         self.is_fresh = False  # whether a backward pass has reached it since its last step
         self.was_reached = False  # the same, as it was at that step
         self.has_gradient = False  # at that step, one that was not all zeros
@@ -129,6 +133,8 @@ class Entry:
             return False
         self.has_gradient = True
         self.applied += 1
+        if self.applied > PILED_UP < self.summed:
+            self.has_piled_up = True
         self.step_place = place
         self._stamp = stamp
         return True
@@ -158,6 +164,8 @@ class Entry:
     def last_look(self, tensor: torch.Tensor) -> None:
         self.is_stepped_by_hand(tensor)
         self.reread(tensor)
+        if self.steps and self._window and tensor.is_floating_point() and not self.memory:  # which may be a vast table
+            self.has_nan = bool(plain(tensor).max().isnan())
 
     def row(self, **more: Any) -> dict[str, Any]:
         names = "gradients steps has_optimizer summed applied memory shares_gradient is_trainable is_sharded first"
@@ -165,7 +173,7 @@ class Entry:
         row |= {"backward": self.backward_place[:2], "step": self.step_place[:2]}
         values, _, dtype = self.state
         may_be_nan = self.steps and values and dtype.is_floating_point
-        is_nan = may_be_nan and torch.frombuffer(bytearray(values), dtype=dtype).isnan().any()
+        is_nan = self.has_nan or (may_be_nan and torch.frombuffer(bytearray(values), dtype=dtype).isnan().any())
         return dict(row, trained=zlib.crc32(self.trained[0]), last=zlib.crc32(values), is_nan=bool(is_nan), **more)
 
 

@@ -15,7 +15,6 @@ from labkit.debug.checks.check import Check, Evidence, by_line, note_of
 from labkit.debug.checks.entries import Entry
 from labkit.debug.checks.ledger import Step
 from labkit.debug.checks.models import named
-from labkit.debug.checks.training import PILED_UP
 from labkit.watch.agreement import Terms, digest
 from labkit.watch.findings import Finding, site_at
 from labkit.watch.operators import Payload
@@ -141,7 +140,7 @@ class Gradient(Check):
         entries = self.ledger.models.entries()
         starved = {entry for entry in entries if entry.has_optimizer and entry.is_trainable and not entry.gradients}
         wasted = {entry for entry in entries if entry.gradients and not (entry.steps or entry.has_optimizer)}
-        if piled := [entry for entry in entries if min(entry.summed, entry.applied) > PILED_UP]:
+        if piled := [entry for entry in entries if entry.has_piled_up]:
             yield "piled", "stepped with them", piled, piled[0].step_place
         is_explained = False
         for call, behind in self._gathers.values():

@@ -73,6 +73,8 @@ class Ledger:
         self.passes = 0  # backward
         self.reached_all = True  # whether the last of those wrote every parameter's gradient
         self.steps = 0
+        self._updates = 0  # the steps that changed something, of which those after one backward pass count as one
+        self._passes_at_update = 0
         self._has_returned = False
         self.step = Step()  # the latest
         self.owners: list[Entry] = []  # of the gradients in the call at hand, if the user is reducing some
@@ -106,9 +108,14 @@ class Ledger:
             self._tell("on_shared")
 
     @after(nn.Module, "share_memory")
-    @after(multiprocessing.process.BaseProcess, "start")  # which may share its arguments
     def _scan_again(self, *args: Any) -> None:
         self.scan(again=True)
+
+    @after(multiprocessing.process.BaseProcess, "start")
+    def _note_child(self, *args: Any) -> None:
+        self.scan(again=True)  # it may have shared the child's arguments
+        for entry, _ in self.models.live():
+            entry.is_handed_on = True
 
     @after(Optimizer, "add_param_group")
     def _add_parameters(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -226,6 +233,9 @@ class Ledger:
     def _end_step(self, step: Step) -> None:
         step.number += 1
         self.steps += 1
+        if step.changed and self.passes > self._passes_at_update:
+            self._updates += 1
+            self._passes_at_update = self.passes
         self.step = step
         self._tell("on_step", step)
         if step.is_examined:
@@ -327,5 +337,6 @@ class Ledger:
         return rows and {
             "process": f"{os.getpid()}@{os.uname().nodename}",
             "rows": rows,
+            "updates": self._updates,
             "returned": self._has_returned,
         }

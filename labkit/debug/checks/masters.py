@@ -1,6 +1,6 @@
 """An optimizer that steps copies of a model's weights, as in mixed precision, and whether the two have parted."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,32 +23,29 @@ class Masters(Check):
     def before_examined_step(self, optimizer: Any, step: Step) -> None:
         """Now is when a copy and its weight should agree."""
         copies = [entry for entry in step.entries if entry.has_gradient and not (entry.gradients or entry.memory)]
+        if not step.number:
+            self._pair(copies, lambda distance: distance == 0)
+            self._pair(copies, lambda distance: distance is not None)
         parted = {}
         for copy in copies:
-            if not step.number:
-                self._pair(copy)
             weight = self._weights.get(copy)
             if weight and (distance := _distance(copy, weight)):
                 parted[weight.name] = distance
-        if copies and self._weights:
-            is_copied_back = any(weight.steps for weight in self._weights.values())
-            self._notes = {
-                "place": step.place,
-                "copies": len(self._weights),
-                "parted": parted,
-                "is_copied_back": is_copied_back,
-            }
+        if parted:
+            self._notes = {"place": step.place, "copies": len(self._weights), "parted": parted}
 
-    def _pair(self, copy: Entry) -> None:
-        """At the first step, a copy has the values of its weight."""
-        taken = set(self._weights.values())
-        for weight in self.ledger.models.by_size.get(copy.tensor().numel(), ()):
-            if weight.gradients and weight not in taken and _distance(copy, weight) == 0:
-                self._weights[copy] = weight
-                return
+    def _pair(self, copies: list[Entry], fits: Callable[[float | None], bool]) -> None:
+        """At the first step, a copy has the values of its weight or, if a checkpoint came between, its shape."""
+        for copy in copies:
+            taken = set(self._weights.values())
+            for weight in self.ledger.models.by_size.get(copy.tensor().numel(), ()):
+                is_free = copy not in self._weights and weight not in taken and not weight.has_optimizer
+                if is_free and weight.gradients and fits(_distance(copy, weight)):
+                    self._weights[copy] = weight
 
-    def notes(self) -> dict[str, Any] | None:
-        return self._notes if self._notes.get("parted") else None
+    def notes(self) -> dict[str, Any]:
+        is_copied_back = any(weight.steps for weight in self._weights.values())
+        return self._notes and self._notes | {"is_copied_back": is_copied_back}
 
     @staticmethod
     def findings(evidence: Evidence) -> Iterator[str]:

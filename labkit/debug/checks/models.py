@@ -54,7 +54,7 @@ class Models:
 
     def _retire(self, key: int) -> None:
         entry = self.by_address.pop(key, None)
-        if entry and (entry.gradients or entry.has_optimizer or entry.memory):
+        if entry and (entry.gradients or entry.has_optimizer or entry.memory or entry.is_handed_on):
             self.gone.append(entry)
 
     def entries(self) -> list[Entry]:

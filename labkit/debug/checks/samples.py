@@ -38,6 +38,7 @@ def sample(tensor: torch.Tensor) -> bytes:
 
 def checksum(tensor: torch.Tensor) -> int:
     """Of a sample. On a GPU this waits for the device, so take it only for a step that a History wants."""
+    tensor = torch.func.debug_unwrap(tensor)  # under torch.func.grad, it has no memory of its own
     return zlib.crc32(sample(tensor)) or fingerprint(tensor, exact=False)
 
 

@@ -5,14 +5,14 @@ from types import SimpleNamespace as Row
 
 from labkit.common.words import PARENT, counted, listed
 from labkit.debug.checks.check import Evidence, location
-
-PILED_UP = 4  # steps whose gradients are summed, beyond which it is no accident
+from labkit.debug.checks.entries import PILED_UP
 
 
 def facts(evidence: Evidence) -> Iterator[str]:
     rows = _add_up(evidence)
     trained = {row.rank for row in rows if row.steps}
     handed_over = {row.rank for row in rows if row.steps and not row.gradients}  # as to master weights, or in A3C
+    has_server = trained - {row.rank for row in rows if row.gradients}  # which steps on the others' gradients
     cut_short = {rank for rank, notes in evidence.notes.items() if not notes["returned"]} - trained
 
     def state(sentence: str, holds: Callable[[Row], object]) -> Iterator[str]:
@@ -36,14 +36,23 @@ def facts(evidence: Evidence) -> Iterator[str]:
         names = dict.fromkeys(row.name for row in rows if row.steps)
         yield f"{_steps(evidence, rows)}, and changed {counted(len(names), 'parameter')}: {listed(names, most=4)}."
 
-    parents = {(row.name, row.first) for row in rows if row.rank == PARENT and row.last == row.first and not row.memory}
+    parents = {(row.name, row.last) for row in rows if row.rank == PARENT and not row.memory}
     yield from state(
-        "{who} trained private copies of {names}, at {step}. The parent's own never changed.",
+        "{who} trained private copies of {names}, at {step}. The parent's own never changed meanwhile.",
         lambda row: row.steps and row.rank != PARENT and (row.name.partition(" (")[0], row.first) in parents,
     )
+    unstepped = {row.memory for row in rows if row.memory} - {row.memory for row in rows if row.steps}
+    stepped_unseen = {row.rank for row in rows if row.memory in unstepped and row.last != row.first}  # through .data
     yield from state(
         "in {who}, the gradients of {names} never reach a step that changes a weight. They come from {backward}.",
-        lambda row: row.gradients and not (row.steps or row.rank in handed_over | cut_short),
+        lambda row: (
+            row.gradients and not (row.steps or has_server or row.rank in handed_over | cut_short | stepped_unseen)
+        ),
+    )
+    unmoved = handed_over - {row.rank for row in rows if row.gradients and (row.steps or row.last != row.first)}
+    yield from state(
+        "in {who}, the steps went to other tensors, and {names}, which got the gradients, never changed.",
+        lambda row: row.gradients and row.rank in unmoved,
     )
     yield from state(
         "in {who}, the gradients of {names} pile up from step to step: nothing clears them before {backward}.",
@@ -59,13 +68,18 @@ def facts(evidence: Evidence) -> Iterator[str]:
     )
     yield from state("in {who}, there is NaN in {names}.", lambda row: row.is_nan)
 
-    ends: dict[tuple, set[int]] = {}
+    copies: dict[tuple, list[Row]] = {}
     for row in rows:
         if row.steps and not (row.memory or row.is_sharded or row.is_replica):
-            ends.setdefault((row.name, row.first), set()).add(row.trained)
+            copies.setdefault((row.name, row.first), []).append(row)
+
+    def have_parted(same: list[Row]) -> bool:
+        """Not by an edit after the last step, and not only until a last average or broadcast."""
+        return len({row.trained for row in same}) > 1 and len({row.last for row in same}) > 1
+
     yield from state(
         "{who} began with equal copies of {names}, which differed after the last step, at {step}.",
-        lambda row: row.steps and len(ends.get((row.name, row.first), ())) > 1 and PARENT not in evidence.notes,
+        lambda row: row.steps and have_parted(copies.get((row.name, row.first), [])) and PARENT not in evidence.notes,
     )
 
 
@@ -77,7 +91,8 @@ def _add_up(evidence: Evidence) -> list[Row]:
     for rank, notes in evidence.notes.items():
         for row in notes["rows"] if notes["process"] not in processes else ():
             earlier = rows.get((rank, row["name"]), {})
-            totals = {count: row[count] + earlier.get(count, 0) for count in ("gradients", "steps")}
+            counts = {"gradients": row["gradients"], "steps": row["steps"], "updates": notes.get("updates", 0)}
+            totals = {name: count + earlier.get(name, 0) for name, count in counts.items()}
             rows[rank, row["name"]] = dict(row, rank=rank, **totals)
         processes.append(notes["process"])
     training["rows"] = list(rows.values())
@@ -88,7 +103,7 @@ def _steps(evidence: Evidence, rows: Iterable[Row], is_shared: bool = False) -> 
     steps: dict[int, int] = {}
     for row in rows:
         if row.steps:
-            steps[row.rank] = max(row.steps, steps.get(row.rank, 0))
+            steps[row.rank] = max(row.steps, steps.get(row.rank, 0), 0 if is_shared else row.updates)
     if not steps:
         return "no step was seen"
     least, most = min(steps.values()), max(steps.values())

@@ -294,6 +294,36 @@ def test_a_worker_that_the_parent_ends_has_not_failed_and_keeps_its_findings(run
     assert (ran.status, ran.kinds, set(ran.sources)) == (0, ["strided"], {0, 1}), ran.err
 
 
+def test_an_item_that_is_dropped_as_its_worker_ends(run):
+    ran = run("""
+        class Unpicklable:
+            def __reduce__(self):
+                while not multiprocessing.util.is_exiting():
+                    time.sleep(0.001)
+                raise TypeError("not this")
+        import multiprocessing.util
+        results = mp.Queue()
+        start(lambda: results.put(Unpicklable()))
+        results.get()
+    """)
+    assert ran.kinds == ["deadlock"] and "feeder thread raised TypeError: not this" in ran.err
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_parents_model_that_is_gone_by_the_end(run, is_shared):
+    ran = run(f"""
+        def work(rank, model):
+            model(torch.ones(2)).sum().backward()
+            model.bias.data -= model.bias.grad
+        def main():
+            model = torch.nn.Linear(2, 1)
+            model.weight.requires_grad_(False)
+            start(work, 0, model.share_memory() if {is_shared} else model).join()
+        main()
+    """)
+    assert ("private copies of bias" in ran.err) != is_shared and "never reach" not in ran.err
+
+
 def test_a_worker_that_got_a_harmless_signal_can_still_fail(run):
     ran = run("""
         if sys.argv[1:]:
