@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,9 @@ from kernels import Kernel
 
 # With one hash seed for all, the ranks of `labkit run` can be forked, which saves seconds in each test.
 os.environ.setdefault("PYTHONHASHSEED", "0")
+
+# A shell's background job ignores SIGINT, and the tests of interrupts would then wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ENDURANCE = Path(__file__).parent / "endurance"
 

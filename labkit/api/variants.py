@@ -51,25 +51,37 @@ def make_plans(
     for label, variant in variants.items():
         strategy = variant.pop("strategy")
         source = variant.pop("task")
-        # A name that only others take is left out. One that nobody takes is passed on, for the Plan to refuse.
-        ignored = {name for name, those in takers.items() if those and not (strategy in those or source in those)}
-        ignored -= set(SETTINGS)
-        if needs_of(strategy).one_rank:
-            ignored |= {name for name in ("ranks", "delay") if name in sweep and source not in takers[name]}
-        own = {name: values for name, values in sweep.items() if name not in ignored and name not in variant}
-        for values in itertools.product(*own.values()):
-            point = dict(zip(own, values))
-            given = {name: value for name, value in common.items() if name not in ignored} | point | variant
-            for_task = {name: value for name, value in given.items() if source in takers[name]}
-            settings = {name: given.pop(name) for name in SETTINGS if name in given}
-            options = {name: value for name, value in given.items() if name not in for_task or strategy in takers[name]}
+        ignored = _ignored_names(strategy, source, takers, sweep)
+        fixed = {name: value for name, value in common.items() if name not in ignored}
+        grid = {name: values for name, values in sweep.items() if name not in ignored and name not in variant}
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values))
             chosen = point | variant
+            given = fixed | chosen
+
+            for_task = {name: value for name, value in given.items() if source in takers[name]}
+            for_train = {name: value for name, value in given.items() if name in SETTINGS}
+            for_strategy = {
+                name: value
+                for name, value in given.items()
+                if name not in for_train and (strategy in takers[name] or name not in for_task)
+            }
+
             swept = {name: _plain(chosen[name]) if name in chosen else None for name in sweep}
             row = ", ".join([label, *(f"{name}={swept[name]}" for name in point)])
-            plans[row] = Plan(strategy, _task_of(source, for_task, tasks), options, label, swept, **settings)
+            plans[row] = Plan(strategy, _task_of(source, for_task, tasks), for_strategy, label, swept, **for_train)
     if len({plan.seed for plan in plans.values()}) > 1:
         raise ValueError("Every variant runs with the same seeds. Pass seeds= to compare, not seed to a variant.")
     return plans
+
+
+def _ignored_names(strategy: Callable, source: Any, takers: dict[str, list], sweep: dict) -> set[str]:
+    """Those that only other variants take. One that nobody takes is passed on, for the Plan to refuse."""
+    ignored = {name for name, those in takers.items() if those and not (strategy in those or source in those)}
+    ignored -= set(SETTINGS)
+    if needs_of(strategy).one_rank:
+        ignored |= {name for name in ("ranks", "delay") if name in sweep and source not in takers[name]}
+    return ignored
 
 
 def _check_sweep(sweep: Mapping) -> dict[str, list]:

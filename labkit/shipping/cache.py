@@ -152,18 +152,23 @@ class CachingPickler(Pickler):
         self.dump(Rebuilt(_hold, [(serial, *entry.variable[:2], entry.parts) for serial, entry in new.items()]))
         for serial in overwritten:
             del self.kept[serial]
-        # A new variable may be a view of an old one. On the ranks it will be a copy.
-        names = {_memory(pickled.get(at)): entry.variable.name for entry in new.values() for at in entry.parts}
-        views = {
-            serial: names[memory]
-            for serial, entry in (self.kept.items() if names.keys() - {None} else ())
-            for memory in map(_memory, entry.parts.values())
-            if memory and memory in names
-        }
         cache.entries |= {rank: dict(self.kept) for rank in ranks}
         cache.modules = self.dependencies.modules
         cache.patches = self.dependencies.patches
-        return new, Update(set(self.kept), overwritten, views)
+        return new, Update(set(self.kept), overwritten, self._views(new, pickled))
+
+    def _views(self, new: Entries, pickled: dict[int, Any]) -> dict[int, str]:
+        """The kept entries that a new variable is a view of, with its name. On the ranks it will be a copy."""
+        names = {_memory(pickled.get(at)): entry.variable.name for entry in new.values() for at in entry.parts}
+        names.pop(None, None)
+        if not names:
+            return {}
+        return {
+            serial: names[memory]
+            for serial, entry in self.kept.items()
+            for memory in map(_memory, entry.parts.values())
+            if memory and memory in names
+        }
 
 
 def _key(variable: Variable) -> Any:

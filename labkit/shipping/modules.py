@@ -219,7 +219,7 @@ class OverrideFinder:
 
     def _compare(self, path: tuple, value: Any, summary: Summary, pickled: Any, was_edited: bool) -> Override | None:
         baseline = (self._baselines or {}).get(path, _Baseline())
-        is_changed = (_kind(value), summary.digest) != baseline[:2]
+        is_changed = (_kind(value), summary.digest) != (baseline.kind, baseline.digest)
         is_shared = summary.is_shared or type(value).__module__ == "multiprocessing.synchronize"
         if not (is_changed or is_shared or not pickled.isdisjoint(summary.parts)):
             return None

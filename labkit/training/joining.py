@@ -73,8 +73,10 @@ class JoinedBatches:
         wide = self._rows[by_width[-1][0]]
         batches = map(self._fetch, (narrow, wide, np.concatenate([narrow, wide])))
         paddings = [_Padding.of(*alike) for alike in zip(*map(tensors_in, batches))]
-        if index >= sum(leaves(self._outline[0])):  # it is in y, which ends both (x, y) and (output, y)
-            return paddings[index - len(self._tensors)]
+        tensors_in_output = list(leaves(self._outline[0])).count(True)
+        if index >= tensors_in_output:  # it is in y, which comes last both in (x, y) and in (output, y)
+            from_the_end = len(self._tensors) - index
+            return paddings[-from_the_end]
         sides = {padding.on_the_left for padding in paddings if padding}
         return _Padding(sides.pop(), 0) if len(sides) == 1 else None
 

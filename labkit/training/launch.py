@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import pickle
 import time
@@ -33,11 +32,12 @@ from labkit.training.shared import Shared
 from labkit.training.task import Task, build, build_own, seeded
 from labkit.training.weights import Weights, load, tensors_of
 from labkit.training.worker import Worker
-from labkit.watch.findings import Finding
+from labkit.watch.findings import Finding, Site
 from labkit.watch.record import Record
 from labkit.world import rank as this_rank
 from labkit.world.api import launch
 from labkit.world.forkserver import fork_server
+from labkit.world.options import check_timeout
 from labkit.world.result import Result, conclude
 
 # Called during a run with its label, the share of all the work that is done, its curve so far, and the finished runs.
@@ -113,7 +113,7 @@ def _launch(
         world = dataclasses.replace(world, ranks=plan.processes, backend=None, devices=("cpu",) * plan.processes)
     restarts = plan.policy.by == "caller"
     epochs_each = 1 if restarts else plan.epochs
-    timeout = plan.timeout or math.inf
+    timeout = check_timeout(plan.timeout)
     own = Report(CALLER, started=time.monotonic())
     evaluator = Evaluator(plan, Replica(plan, model), shared, own)
     reports: list[Report] = []
@@ -122,11 +122,11 @@ def _launch(
     for epoch in range(0, plan.epochs, epochs_each):
         left = timeout - (time.monotonic() - reports[0].started if reports else 0)
         arguments = plan, weights, optimizers, shared, range(epoch, epoch + epochs_each)
-        result, failure = launch(_in_rank, arguments, world, left, on_tick=on_tick) if left > 0 else (results[-1], None)
-        if left <= 0 or (epoch and failure and failure.kind == "timeout"):
-            summary = f"The run was still going after its timeout of {timeout:g} s, at epoch {epoch + 1}."
-            failure = Finding("timeout", summary, failure.sites if failure else [], "Raise timeout, or lower epochs.")
-            result.findings[:] = [failure]
+        if left <= 0:
+            conclude(results[-1], _timed_out(results[-1], timeout, epoch, []))
+        result, failure = launch(_in_rank, arguments, world, left, on_tick=on_tick)
+        if epoch and failure and failure.kind == "timeout":  # its own words give only the time that was left
+            failure = _timed_out(result, timeout, epoch, failure.sites)
         results.append(conclude(result, failure) if failure else result)
         for report in reports[-plan.workers :]:  # these have been handed on
             report.weights = None
@@ -142,6 +142,13 @@ def _launch(
             if shared.stop[0]:
                 break
     return [*reports, own], results
+
+
+def _timed_out(result: Result, timeout: float, epoch: int, sites: list[Site]) -> Finding:
+    """The finding, which becomes the result's only one."""
+    summary = f"The run was still going after its timeout of {timeout:g} s, at epoch {epoch + 1}."
+    result.findings[:] = [Finding("timeout", summary, sites, "Raise timeout, or lower epochs.")]
+    return result.findings[0]
 
 
 def _join_torchrun(plan: Plan, weights: Weights | None, shared: Shared) -> list[Report]:

@@ -17,8 +17,8 @@ from labkit.watch.status import Ending, Status
 STILL_SECONDS = 0.25
 _IDLE_SHARE = 0.1  # of one core; gloo's threads poll a little even when nothing happens
 DDP_BUFFERS = (
-    "A forward pass through the wrapper broadcasts the model's buffers, so every rank must make it. To use the model "
-    "on one rank alone, as in an evaluation, call model.module."
+    "A forward pass through the wrapper broadcasts the model's buffers, so every rank must make it, and in training "
+    "take as many batches. To use the model on one rank alone, as in an evaluation, call model.module."
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from labkit.common.words import name_ranks
+from labkit.common.words import listed, name_ranks
 from labkit.watch import deadlock, ipc
 from labkit.watch.deadlock import Statuses
 from labkit.watch.failures import Failure, error_finding
@@ -18,6 +18,10 @@ from labkit.watch.status import Ending
 _UNPAIRED = (
     "Every member of a group must make every call. Otherwise this one pairs with whichever comes next, so make it on "
     "all of its ranks within the same script, function or cell."
+)
+_UNREACHED = (
+    "On {}, the last backward pass gave no gradient to {}, so DDP sent nothing for them there. If they are used for "
+    "some batches only, pass find_unused_parameters=True."
 )
 
 
@@ -56,15 +60,15 @@ class Diagnosis:
 
     def mismatch(self, differing: Call) -> Finding:
         cause = self._cause([differing.rank, *differing.partners])
-        return cause or self._with_values(
-            mismatch_finding(differing, self.statuses, self.record, self._notes_of("ddp"))
-        )
+        finding = mismatch_finding(differing, self.statuses, self.record, self._notes_of("ddp"))
+        return cause or self._with_values(self._with_unreached(finding))
 
     def deadlock(self, stuck: dict[int, Call]) -> Finding:
         """`stuck` is from `deadlock.find_stuck`."""
         involved = {*stuck, *(rank for call in stuck.values() for rank in self.statuses.missing(call))}
         cause = self._cause(list(involved))
-        return cause or self._with_values(deadlock.deadlock_finding(stuck, self.statuses, self._not_running()))
+        finding = deadlock.deadlock_finding(stuck, self.statuses, self._not_running())
+        return cause or self._with_values(self._with_unreached(finding))
 
     def ipc_deadlock(self) -> Finding:
         """For when `deadlock.all_wait` holds."""
@@ -97,6 +101,15 @@ class Diagnosis:
             elif not self.record.watched:  # its status has only labkit's own frames
                 stacks.pop(rank, None)
         return finding.with_values(stacks)
+
+    def _with_unreached(self, finding: Finding) -> Finding:
+        """A rank whose backward pass left out a parameter goes on, while the others wait for its gradients."""
+        unreached = self._notes_of("unreached")
+        if not (unreached and any("DDP gradients" in site.doing for site in finding.sites)):
+            return finding
+        names = list(dict.fromkeys(name for own in unreached.values() for name in own))
+        hint = _UNREACHED.format(name_ranks(unreached), listed(names))
+        return dataclasses.replace(finding, hint=hint, parameters=names)
 
     def _cause(self, involved: list[int]) -> Finding | None:
         """An exception outranks the mismatch or the deadlock that it causes."""

@@ -99,8 +99,9 @@ def _hint(aspect: str, calls: list[Call]) -> str:
         return DDP_BUFFERS
     if origins & {"DDP gradients", "DDP bucket order"}:
         return (
-            "DDP reduces gradients in each backward pass, and the ranks are not in the same one. Every rank must run "
-            "the same backward passes, so decide on them from what all ranks share, such as the step count."
+            "Calls pair up by their order alone, and DDP makes its own in each backward pass and in the second forward "
+            "pass. Every rank must run the same passes and make the same calls between them, so decide on those from "
+            "what all ranks share, such as the step count."
         )
     if "DDP set-up" in origins:
         return "DDP() is itself a collective: wrap the same model on every rank, at the same point."

@@ -37,6 +37,7 @@ _ORIGINS = {
     "_sync_module_buffers": "DDP buffers",
     "_match_all_reduce_for_bwd_pass": "DDP Join",
     "_sync_final_model": "DDP Join",
+    "_check_global_requires_backward_grad_sync": "DDP Join",
     "DistributedDataParallel.__init__": "DDP set-up",
     "DistributedDataParallel._pre_forward": "DDP bucket order",
     "_engine_run_backward": "DDP gradients",
@@ -62,7 +63,7 @@ class Caller:
     origin: str  # empty if the user made the call
     from_python: bool  # so Python gets the handle, and not torch's C++
     waits_at_once: bool  # send and recv call isend and irecv, and wait
-    last_frames: list[int]  # the depths of the user's frames after whose return the program ends
+    last_frames: dict[int, int]  # by depth, the lines of the user's frames after whose return the program ends
     codes: list[CodeType]  # held, so that no other code gets their addresses
 
 
@@ -73,8 +74,8 @@ _instruction_of = operator.attrgetter("f_lasti")
 _callers: dict[tuple[int, ...], Caller] = {}
 
 
-def identify(frame: FrameType | None) -> tuple[Caller, list[FrameType]]:
-    """The caller of the call at hand, and those of its frames that may be kept (see `_last_frames`)."""
+def identify(frame: FrameType | None) -> tuple[Caller, dict[FrameType, int]]:
+    """The caller of the call at hand, and the lines of its frames that may be kept (see `_last_frames`)."""
     frames = []
     last = outermost
     while frame and frame is not last:  # not `walk`, since this runs at every call
@@ -83,12 +84,12 @@ def identify(frame: FrameType | None) -> tuple[Caller, list[FrameType]]:
     key = *map(_address, map(_code_of, frames)), *map(_instruction_of, frames)
     caller = _callers.get(key)
     if caller is None and _works_for_main_thread(frames):
-        return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), []
+        return _caller([*frames, *walk(sys._current_frames()[threading.main_thread().ident or 0])]), {}
     if caller is None:
         if len(_callers) >= _MOST_CALLERS:
             _callers.clear()
         caller = _callers[key] = _caller(frames)
-    return caller, [frames[depth] for depth in caller.last_frames]
+    return caller, {frames[depth]: lineno for depth, lineno in caller.last_frames.items()}
 
 
 def _works_for_main_thread(frames: list[FrameType]) -> bool:
@@ -111,7 +112,7 @@ def _caller(frames: list[FrameType]) -> Caller:
         origin,
         from_python=any(code.co_filename == _API for code in codes[:1]),
         waits_at_once=any(code.co_filename == _API and code.co_name in ("send", "recv") for code in codes[1:2]),
-        last_frames=[frames.index(frame) for frame in _last_frames(own)],
+        last_frames={frames.index(frame): frame.f_lineno for frame in _last_frames(own)},
         codes=[frame.f_code for frame in frames],
     )
 

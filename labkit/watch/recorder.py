@@ -116,7 +116,7 @@ class Recorder:
         self.latest: dict[str, Call] = {}  # by channel
         self.entering: dict[int, Call] = {}  # by thread: a call that the backend has yet to return from
         self.port: int | None = None  # that the next group is asked to meet on
-        self.last_frames: list[FrameType] = []  # the user's outermost, kept for the values that they return with
+        self.last_frames: dict[FrameType, int] = {}  # the user's outermost, kept for the values that they return with
         self.last_stack: Stack = []
         self.last_template: Template | None = None
         self.repeats = Repeats(self)
@@ -144,8 +144,10 @@ class Recorder:
     def release_frames(self) -> None:
         """Take the values from the frames that were kept, and let go of all else that they hold."""
         if self.last_frames:
-            self.last_stack = snapshot(self.last_frames)
-            self.last_frames = []
+            innermost, *_ = frames = list(self.last_frames)
+            linenos = self.last_frames | {innermost: innermost.f_lineno}  # its callers are shown where they called it
+            self.last_stack = snapshot(frames, list(linenos.values()))
+            self.last_frames = {}
 
     # Calls
 

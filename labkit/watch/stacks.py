@@ -150,7 +150,7 @@ def _assignments(variables: dict[str, Value], names: list[str]) -> Iterable[str]
 def _shown(value: Value) -> str:
     if isinstance(value, tuple):
         return str(list(value))
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return str(float(f"{value:.6g}") if isinstance(value, float) else value)
 
 
 def _group(by_rank: dict[int, Any]) -> dict[Any, list[int]]:

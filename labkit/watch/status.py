@@ -74,7 +74,7 @@ def call_keeping_frame(function: Callable, args: tuple) -> Any:
     def keep(frame: FrameType, *_: object) -> None:
         sys.setprofile(None)
         if frame.f_code is function.__code__:  # unless its arguments were refused
-            recorder.last_frames = [frame]
+            recorder.last_frames = {frame: frame.f_lineno}
 
     origins.outermost = sys._getframe()
     try:

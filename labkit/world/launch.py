@@ -272,7 +272,9 @@ class Launch:
     def stop(self, signum: int = signal.SIGTERM, grace: float = GRACE) -> None:
         """Let the processes end in order. Whatever is left is killed when the launch is closed."""
         are_reused = self.allocation.server.method == "spawn" and self.options.script_variables is None
-        was_stopped, self._is_stopped = self._is_stopped, True
+        is_patient = grace > GRACE  # the user has asked for more time than is usual
+        was_stopped = self._is_stopped
+        self._is_stopped = True
         if was_stopped or (not are_reused and all(map(_has_wound_down, self.processes.values()))):
             return
         self.interrupt(signum)
@@ -281,23 +283,19 @@ class Launch:
             process.work.hang_up()
 
         def left() -> list[Process]:
-            # One that is suspended is not waited for, unless the user has asked for more than the usual patience.
+            """One that does not answer may be suspended, so only a patient caller waits for it."""
             there = [one for one in attached if (one.started or are_reused) and not (one.is_gone or one.has_hung_up)]
-            return [process for process in there if process.ending or not process.is_silent or grace > GRACE]
+            return [process for process in there if process.ending or not process.is_silent or is_patient]
 
         deadline = time.monotonic() + grace
-        blocked: dict[int, int] = {}  # how many events each has seen, by rank
+        blocked: dict[int, int] = {}
         can_free = are_reused
         while left() and not self.server_died and time.monotonic() < deadline:
-            self.listen_until(lambda: not left(), 0.5 if grace > GRACE else 0.05)
+            self.listen_until(lambda: not left(), 0.5 if is_patient else 0.05)
             # Python runs no handler while it waits in a call. Once only such ranks are left, nobody will wake them.
             first = [process for process in left() if process.is_worker] or left()
-            at_work = [process.rank for process in first if not process.ending]
-            statuses = self.ask(at_work, ("status",), 0.5)
             before = blocked
-            blocked = {
-                rank: status.events for rank, status in statuses.items() if status.open and status.main_is_blocked
-            }
+            blocked = self._blocked_in_calls(first)
             if blocked and can_free:  # which saves starting new interpreters
                 can_free = False
                 blocked = {}
@@ -308,6 +306,11 @@ class Launch:
         for process in left():
             process.request("abandon")
         self.listen_until(lambda: not left(), 1.0)
+
+    def _blocked_in_calls(self, processes: list[Process]) -> dict[int, int]:
+        """By rank: a count that stays the same for as long as the rank is in that call."""
+        statuses = self.ask([process.rank for process in processes if not process.ending], ("status",), 0.5)
+        return {rank: status.events for rank, status in statuses.items() if status.open and status.main_is_blocked}
 
     def close(self) -> None:
         with self._owned:

@@ -62,6 +62,22 @@ class Reducer(Check):
         return None
 
 
+class Unreached(Check):
+    """The parameters that DDP still waits for after the last backward pass. They explain another rank's wait."""
+
+    kind = "unreached"
+    warns = False
+
+    def notes(self) -> list[str]:
+        names = []
+        for model in () if self.ledger.is_resting else list(self.ledger.wrapped.values()):
+            if model.needs_every_gradient:
+                reached = {name for name, entry in model.reduced.items() if entry.is_fresh}
+                reached = reached or {name for name, entry in model.reduced.items() if entry.was_reached}
+                names += [name for name in model.reduced if reached and name not in reached]
+        return names[:100]
+
+
 def _explain(error: BaseException, message: str, model: Wrapped) -> Explanation:
     names = list(model.reduced)
     wrapper = model.wrapper()

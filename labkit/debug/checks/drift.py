@@ -68,6 +68,8 @@ def replica_distance(module: nn.Module, group: dist.ProcessGroup | None = None) 
 @dataclass
 class _Progress:
     steps: int = 0
+    latest: Step | None = None
+    passes: int = -1  # of the process, before that
     history: History = field(default_factory=History)
     lines: dict[Place, int] = field(default_factory=dict)  # that step it, and the first step at each
     first: dict | None = None  # a note of the first step after which it differed, if every step is compared
@@ -91,7 +93,10 @@ class Drift(Check):
             own = self._progress.get(replica)
             if own is None:  # gradients that are averaged by hand may show that only after some steps
                 own = self._progress[replica] = _Progress(0 if isinstance(replica, Wrapped) else step.number - 1)
-            own.steps += 1
+            # Several optimizers after one backward pass take one step.
+            own.steps += own.passes != self.ledger.passes or own.latest is step
+            own.passes = self.ledger.passes
+            own.latest = step
             own.is_used = False
             own.lines.setdefault(step.place, own.steps)
             if own.history.wants(own.steps):

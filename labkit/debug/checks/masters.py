@@ -1,5 +1,6 @@
 """An optimizer that steps copies of a model's weights, as in mixed precision, and whether the two have parted."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +45,9 @@ class Masters(Check):
                     self._weights[copy] = weight
 
     def notes(self) -> dict[str, Any]:
-        is_copied_back = any(weight.steps for weight in self._weights.values())
+        is_copied_back = any(
+            weight.steps or zlib.crc32(weight.state[0]) != weight.first for weight in self._weights.values()
+        )
         return self._notes and self._notes | {"is_copied_back": is_copied_back}
 
     @staticmethod

@@ -34,6 +34,7 @@ class Wrapped(Replica):
         super().__init__("DDP", place, may_differ=not group)
         self.group = group  # its key, which is empty if the ranks cannot be paired
         self.wrapper = weakref.ref(wrapper)
+        self.needs_every_gradient = not (wrapper.find_unused_parameters or wrapper.static_graph)
         self.module = weakref.ref(wrapper.module)
         self.entries = {models.entry(tensor): name for name, tensor in self.parameters().items()}
         # In the order of the reducer's indices.

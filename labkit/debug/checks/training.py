@@ -11,7 +11,8 @@ from labkit.debug.checks.entries import PILED_UP
 def facts(evidence: Evidence) -> Iterator[str]:
     rows = _add_up(evidence)
     trained = {row.rank for row in rows if row.steps}
-    handed_over = {row.rank for row in rows if row.steps and not row.gradients}  # as to master weights, or in A3C
+    # These may have stepped one tensor with another's gradient, as with master weights or in A3C.
+    handed_over = {row.rank for row in rows if row.steps and (row.memory or not row.gradients)}
     has_server = trained - {row.rank for row in rows if row.gradients}  # which steps on the others' gradients
     cut_short = {rank for rank, notes in evidence.notes.items() if not notes["returned"]} - trained
 
@@ -36,10 +37,12 @@ def facts(evidence: Evidence) -> Iterator[str]:
         names = dict.fromkeys(row.name for row in rows if row.steps)
         yield f"{_steps(evidence, rows)}, and changed {counted(len(names), 'parameter')}: {listed(names, most=4)}."
 
-    parents = {(row.name, row.last) for row in rows if row.rank == PARENT and not row.memory}
+    parents = {(row.name.partition(" (")[0], row.last) for row in rows if row.rank == PARENT or row.memory}
     yield from state(
         "{who} trained private copies of {names}, at {step}. The parent's own never changed meanwhile.",
-        lambda row: row.steps and row.rank != PARENT and (row.name.partition(" (")[0], row.first) in parents,
+        lambda row: (
+            row.steps and not row.memory and row.rank != PARENT and (row.name.partition(" (")[0], row.first) in parents
+        ),
     )
     unstepped = {row.memory for row in rows if row.memory} - {row.memory for row in rows if row.steps}
     stepped_unseen = {row.rank for row in rows if row.memory in unstepped and row.last != row.first}  # through .data
@@ -105,7 +108,7 @@ def _steps(evidence: Evidence, rows: Iterable[Row], is_shared: bool = False) -> 
         if row.steps:
             steps[row.rank] = max(row.steps, steps.get(row.rank, 0), 0 if is_shared else row.updates)
     if not steps:
-        return "no step was seen"
+        return "no step was seen on them"
     least, most = min(steps.values()), max(steps.values())
     times = counted(most, "time") if least == most else f"{least:,} to {most:,} times"
     if len(steps) > 1:

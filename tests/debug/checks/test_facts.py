@@ -1,5 +1,7 @@
 """The closing lines say what happened, and nothing that did not."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -114,6 +116,75 @@ def test_facts(program, said, unsaid):
     result = outcome(program)
     facts = "\n".join(result.facts)
     assert said in facts and unsaid not in facts and not (result.findings or result.failed_checks)
+
+
+def from_a_shared_model(shared, mistake):
+    model = copy.deepcopy(shared)
+    optimizer = torch.optim.SGD((model if mistake else shared).parameters(), 0.1)
+    for _ in range(10):
+        optimizer.zero_grad(set_to_none=False)
+        model(torch.randn(8, 4)).sum().backward()
+        for own, parameter in zip(model.parameters(), optimizer.param_groups[0]["params"]):
+            parameter.grad = own.grad
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mistake", [False, True])
+def test_local_copies_of_a_shared_model(mistake):
+    facts = "\n".join(outcome(from_a_shared_model, nn.Linear(4, 2).share_memory(), mistake).facts)
+    assert ("trained private copies" in facts) == mistake and "never reach" not in facts
+
+
+def test_drift_counts_two_optimizers_as_one_step():
+    def main():
+        model = DDP(linear())
+        optimizers = [torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()]
+        fit(model, 5, *optimizers)
+        model.module.bias.data += dist.get_rank()
+        fit(model, 7, *optimizers)
+
+    (finding,) = outcome(main).findings
+    assert "between steps 5 and 6" in finding.summary and "took 12 steps" in str(finding)
+
+
+class Auxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aux = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x, has_aux):
+        return self.main(x) + self.aux(x) if has_aux else self.main(x)
+
+
+@pytest.mark.parametrize("logs", [False, True])
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_parameter_that_one_rank_left_out_explains_the_others_wait(logs, steps):
+    def main():
+        model = DDP(Auxiliary())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            model(torch.randn(2, 4), (step, dist.get_rank()) != (2, 1)).sum().backward()
+            if steps or step < 2:
+                optimizer.step()
+            if logs:
+                dist.all_reduce(torch.ones(1))
+
+    finding = outcome(main).findings[0]
+    assert finding.kind == ("mismatch" if logs else "deadlock") and finding.parameters == ["aux.weight", "aux.bias"]
+    assert finding.hint.startswith("On rank 1, the last backward pass gave no gradient to aux.weight")
+
+
+def test_a_rank_that_has_returned_is_shown_with_the_call_that_it_made():
+    def work():
+        for _ in range(1 + dist.get_rank()):
+            dist.barrier()
+
+    def main():
+        work()
+        dist.destroy_process_group()
+
+    outermost, _ = outcome(main).findings[0]._other_stacks[0]
+    assert outermost.source == "work()"
 
 
 def test_gradients_that_piled_up_earlier_in_the_run():
