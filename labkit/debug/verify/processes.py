@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from labkit.common.frames import is_users, users_place, walk
+from labkit.common.patches import wrap
 from labkit.common.tensors import fingerprint, is_shared, plain
 from labkit.debug.verify.alone import call_alone, stay_alone
 from labkit.debug.verify.exchange import CLOSED, Plan, Step
@@ -20,7 +21,7 @@ from labkit.debug.verify.files import Diversion
 from labkit.debug.verify.observer import Observer, Stop
 from labkit.debug.verify.rows import GivenRows, KeptRows
 from labkit.debug.verify.sketches import whole
-from labkit.world import attach
+from labkit.world import attach, exiting
 
 _PERTURBATION = 2e-6  # of each weight: 16 times float32's resolution
 _PATIENCE = 10.0  # seconds that a rank may be a whole step behind another, before they count as not stepping together
@@ -62,6 +63,8 @@ class Rank(Observer):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         KeptRows(self)
+        wrap(exiting, "ending_of", self._end)
+        self._world_size = 0
         self._checksum = 0  # of the traced tensor
         self._place = users_place()  # of the line that is running, while that tensor is traced
 
@@ -79,16 +82,26 @@ class Rank(Observer):
         if not self._is_heard():
             return
         exchange, own = self.exchange, dist.get_rank()
-        step.world_size = dist.get_world_size()
+        step.world_size = self._world_size = dist.get_world_size()
         if own == 0:
             exchange.put("next0", self.number + 1)
         exchange.put(f"{self.number}-rank-{own}", step)
-        earlier = [f"{self.number - 1}-rank-{other}" for other in range(step.world_size)]
-        if not exchange.wait(lambda: all(map(exchange.has, earlier)) or not exchange.has(earlier[own]), _PATIENCE):
+        if not self._wait_for_the_others(_PATIENCE):
             exchange.put(CLOSED)  # the rank that is behind may be waiting for this one
-        exchange.wait(lambda: not exchange.has(earlier[own]))
+        exchange.wait(lambda: not exchange.has(f"{self.number - 1}-rank-{own}"))
         if self.plan.traced and self.number + 1 == self.plan.steps:
             self._start_tracing()
+
+    def _wait_for_the_others(self, patience: float) -> bool:
+        """Until every rank has reported the step before the one that is under way, or the judge has taken it."""
+        reports = [f"{self.number - 1}-rank-{rank}" for rank in range(self._world_size)]
+        return self.exchange.wait(lambda: len(set(map(self.exchange.has, reports))) < 2, patience)
+
+    def _end(self, ending_of: Callable, error: BaseException | None, *args: Any, **kwargs: Any) -> Any:
+        """An error ends the launch, and a slower rank has yet to report the step that may explain it."""
+        if isinstance(error, Exception):
+            self._wait_for_the_others(_PATIENCE / 3)
+        return ending_of(error, *args, **kwargs)
 
     def _start_tracing(self) -> None:
         """Look at the traced tensor between the user's lines, which finds a write however it is made."""

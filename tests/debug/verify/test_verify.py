@@ -393,3 +393,15 @@ def test_noise_from_a_generator_of_the_programs_own_is_no_difference(kind, noise
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         assert labkit.verify(main).verdict == verdict
+
+
+def test_an_error_waits_for_a_slower_ranks_step():
+    def main():
+        torch.manual_seed(dist.get_rank())
+        model = DDP(nn.Linear(4, 1))
+        model.module(torch.randn(2, 4)).sum().backward()
+        time.sleep(0.5 * dist.get_rank())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        raise ValueError
+
+    assert outcome(main, launch=labkit.verify).verdict == "differs"
