@@ -38,6 +38,7 @@ def seconds_per_step(folder: str, recorded: bool, steps: int, rows: int) -> floa
     store = loopback_store()
     environ = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    environ |= {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}  # see watching.py
     record = ["-m", "labkit", "record", "--to", f"{folder}/record"] if recorded else []
     command = [sys.executable, *record, f"{folder}/train.py", str(steps), str(rows)]
     ranks = [subprocess.Popen(command, env=environ | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"]

@@ -9,9 +9,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import labkit
 
 GPUS = torch.cuda.device_count()
-RANKS = min(GPUS, 2)
+RANKS = 2
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a CUDA GPU")]
-needs_two = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 
 
 def add_up():
@@ -23,10 +22,10 @@ def add_up():
 @pytest.mark.parametrize("backend", ["nccl", "auto"])
 def test_each_rank_has_its_own_gpu_after_this_process_has_used_cuda(backend):
     torch.ones(1, device="cuda").sum().item()
-    result = labkit.run(add_up, ranks=RANKS, backend=backend)
+    result = labkit.run(add_up, ranks=GPUS, backend=backend)
     for rank, (value, device, used) in enumerate(result.values):
-        assert (value.device.type, value.tolist(), device, used) == ("cpu", [RANKS] * 2, f"cuda:{rank}", "nccl")
-    assert result.calls["op"].tolist() == ["all_reduce"] * RANKS
+        assert (value.device.type, value.tolist(), device, used) == ("cpu", [GPUS] * 2, f"cuda:{rank}", "nccl")
+    assert result.calls["op"].tolist() == ["all_reduce"] * GPUS
 
 
 def test_live_gloo_ranks_share_a_gpu():
@@ -35,8 +34,8 @@ def test_live_gloo_ranks_share_a_gpu():
 
 
 @pytest.mark.parametrize("strategy", ["single", "allreduce", "ddp", "zero"])
-@pytest.mark.parametrize("where", [{"backend": "nccl", "ranks": RANKS}, {"device": "cuda"}], ids=["nccl", "gloo"])
-def test_training_equals_one_process_on_the_cpu(strategy, where):
+@pytest.mark.parametrize("where", [{"backend": "nccl"}, {"device": "cuda"}], ids=["nccl", "gloo"])
+def test_training_equals_one_process_on_the_cpu(strategy, where, two_nccl_ranks):
     task = small_task(optimizer=ADAM)
     assert distance(train(strategy, task, **where).model, one_process(task, 2, 7)) < 1e-4
 
@@ -55,8 +54,7 @@ def test_a_mismatch_on_a_shared_gpu():
     assert "size" in diagnose("mismatch", uneven, device="cuda", timeout=120).summary
 
 
-@needs_two
-def test_nccl_calls_are_judged():
+def test_nccl_calls_are_judged(two_nccl_ranks):
     def rank_0_goes_on():
         for _ in range(2 - dist.get_rank()):
             add_up()
@@ -82,12 +80,12 @@ def used_in_flight():
     work.wait()
 
 
-def test_the_checks_work_on_gpu_tensors(capfd):
+def test_the_checks_work_on_gpu_tensors(capfd, two_nccl_ranks):
     healthy(fit, device="cuda")
-    healthy(fit, backend="nccl", ranks=RANKS)
+    healthy(fit, backend="nccl")
     assert "same 4 batches" in diagnose("data", fit, False, device="cuda").summary
     assert "up to 0.5" in diagnose("drift", fit, True, 0.5, device="cuda").summary
-    diagnose("race", used_in_flight, backend="nccl", ranks=RANKS)
+    diagnose("race", used_in_flight, backend="nccl")
     assert "switched off" not in capfd.readouterr().err
 
 
@@ -102,14 +100,14 @@ def skips_and_leaves():
 
 
 @pytest.mark.parametrize("program", [uneven_steps, skips_and_leaves])
-@pytest.mark.parametrize("where", [{"device": "cuda"}, pytest.param({"backend": "nccl"}, marks=needs_two)], ids=str)
-def test_a_call_that_one_rank_skips(program, where):
+@pytest.mark.parametrize("where", [{"device": "cuda"}, {"backend": "nccl"}], ids=str)
+def test_a_call_that_one_rank_skips(program, where, two_nccl_ranks):
     assert diagnose("deadlock", program, **where).sites[0].rank == 0
 
 
-def test_fsdp_on_nccl_equals_one_process():
+def test_fsdp_on_nccl_equals_one_process(two_nccl_ranks):
     task = small_task(optimizer=ADAM)
-    assert distance(train("fsdp", task, backend="nccl", ranks=RANKS).model, one_process(task, 2, 7)) < 1e-4
+    assert distance(train("fsdp", task, backend="nccl").model, one_process(task, 2, 7)) < 1e-4
 
 
 def barrier_on_rank_0():
@@ -124,14 +122,12 @@ def first_call_on_rank_0():
         dist.all_reduce(torch.ones(1, device=labkit.device()), group=group)
 
 
-@needs_two
 @pytest.mark.parametrize("program", [barrier_on_rank_0, first_call_on_rank_0])
-def test_a_call_that_waits_inside_its_operator(program):
+def test_a_call_that_waits_inside_its_operator(program, two_nccl_ranks):
     assert "rank 0 waits for rank 1" in diagnose("deadlock", program, backend="nccl").summary
 
 
-@needs_two
-def test_tags_do_not_pair_messages_on_nccl():
+def test_tags_do_not_pair_messages_on_nccl(two_nccl_ranks):
     def main():
         rank = dist.get_rank()
         message = torch.full((1,), float(rank), device=labkit.device())
@@ -141,13 +137,13 @@ def test_tags_do_not_pair_messages_on_nccl():
     assert healthy(main, backend="nccl") == [0, 0]
 
 
-def test_ddps_calls_from_autograds_thread_have_the_users_line():
-    calls = labkit.run(fit, backend="nccl", ranks=RANKS).calls
+def test_ddps_calls_from_autograds_thread_have_the_users_line(two_nccl_ranks):
+    calls = labkit.run(fit, backend="nccl").calls
     sources = calls["source"][calls["origin"] == "DDP gradients"]
     assert len(sources) == 4 * RANKS and sources.str.endswith(".backward()").all()
 
 
-def test_an_asynchronous_call_leaves_the_current_stream_free():
+def test_an_asynchronous_call_leaves_the_current_stream_free(two_nccl_ranks):
     def main():
         add_up()
         taken = []
@@ -155,10 +151,10 @@ def test_an_asynchronous_call_leaves_the_current_stream_free():
         dist.all_reduce(torch.ones(2, device=labkit.device()), async_op=True).wait()
         return taken
 
-    assert healthy(main, backend="nccl", ranks=RANKS) == [[]] * RANKS
+    assert healthy(main, backend="nccl") == [[]] * RANKS
 
 
-def test_a_functional_collective_is_waited_for_by_wait_tensors():
+def test_a_functional_collective_is_waited_for_by_wait_tensors(two_nccl_ranks):
     if not hasattr(torch.ops._c10d_functional, "wait_tensors"):
         pytest.skip("needs torch 2.15")
 
@@ -167,10 +163,10 @@ def test_a_functional_collective_is_waited_for_by_wait_tensors():
         total = functional.all_reduce(torch.ones(2, device=labkit.device()), "sum", dist.group.WORLD.group_name)
         return functional.wait_tensors([total])[0].tolist()
 
-    assert healthy(main, backend="nccl", ranks=RANKS) == [[RANKS] * 2] * RANKS
+    assert healthy(main, backend="nccl") == [[RANKS] * 2] * RANKS
 
 
-def test_a_captured_graph_replays_its_call():
+def test_a_captured_graph_replays_its_call(two_nccl_ranks):
     def main():
         total, _, _ = add_up()
         graph = torch.cuda.CUDAGraph()
@@ -179,5 +175,5 @@ def test_a_captured_graph_replays_its_call():
         graph.replay()
         return total.tolist()
 
-    result = labkit.run(main, backend="nccl", ranks=RANKS)
+    result = labkit.run(main, backend="nccl")
     assert result.values == [[RANKS**2] * 2] * RANKS and len(result.calls) == RANKS
