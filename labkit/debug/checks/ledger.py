@@ -114,8 +114,9 @@ class Ledger:
     @after(multiprocessing.process.BaseProcess, "start")
     def _note_child(self, *args: Any) -> None:
         self.scan(again=True)  # it may have shared the child's arguments
-        for entry, _ in self.models.live():
-            entry.is_handed_on = True
+        if not torch.distributed.is_initialized():  # a rank's children are only its helpers
+            for entry, _ in self.models.live():
+                entry.is_handed_on = True
 
     @after(Optimizer, "add_param_group")
     def _add_parameters(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from labkit.common.torch_internals import local_part, sparse_values
 _SAMPLE_BYTES = 1024
 _MOST_STEPS = 128
 _GOLDEN_RATIO = 0.6180339887
-_MEMORY = memoryview((ctypes.c_char * 2**56).from_address(1)).cast("B")  # all of it; a view cannot begin at 0
+_Memory = ctypes.c_char * 2**47
 
 
 def window(tensor: torch.Tensor) -> memoryview:
@@ -22,11 +22,11 @@ def window(tensor: torch.Tensor) -> memoryview:
     """
     tensor = local_part(tensor)
     if not (tensor.is_cpu and is_dense(tensor)) or tensor.is_nested or not tensor.data_ptr():
-        return _MEMORY[:0]
+        return memoryview(b"")
     storage = tensor.untyped_storage()
     # Never beyond the storage, which is smaller than a tensor that was expanded, or freed by FSDP.
     size = max(0, min(tensor.nbytes, storage.data_ptr() + storage.nbytes() - tensor.data_ptr()))
-    memory = _MEMORY[tensor.data_ptr() - 1 :]
+    memory = memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")
     if size <= _SAMPLE_BYTES:
         return memory[:size]
     return memory[: size // 8 * 8].cast("Q")[:: size // _SAMPLE_BYTES | 1]
